@@ -1,0 +1,42 @@
+"""Split an image corpus into train, validation and test sets that do not leak."""
+
+from typing import TYPE_CHECKING
+
+from kinsplit.errors import InputError, KinsplitError, OutputTakenError, RetryError, SettingsError
+from kinsplit.job import Job
+from kinsplit.report import Report
+from kinsplit.version import __version__
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+__all__ = [
+    "InputError",
+    "Job",
+    "KinsplitError",
+    "OutputTakenError",
+    "Report",
+    "RetryError",
+    "SettingsError",
+    "__version__",
+    "run",
+]
+
+
+def run(job: Job, client: "Client | None" = None) -> Report:
+    """Split the corpus that `job` describes, or return the report of the same finished job.
+
+    When this returns, every input row is in the manifest once, no group crosses two splits and
+    time runs forward. Otherwise it raises a `KinsplitError`.
+
+    `client` is used and never closed. Without one, the job's scheduler or a local cluster does
+    the work. A local cluster starts processes, so a script needs the usual guard:
+
+        if __name__ == "__main__":
+            job = kinsplit.Job(metadata="frames/", group_by="video", output="split/")
+            print(kinsplit.run(job).sizes["test"].rows)
+    """
+    # Dask, Arrow and SciPy take seconds to load, which `--help` should not pay.
+    from kinsplit.driver import run_job
+
+    return run_job(job, client)

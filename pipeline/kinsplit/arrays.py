@@ -1,0 +1,87 @@
+"""Array types, and the operations on sorted runs that every algorithm here is built from."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+#: A one-dimensional structured array: what tasks store and exchange.
+Records = NDArray[Any]
+
+
+def records(dtype: np.dtype[Any], /, **fields: Any) -> Records:
+    """A structured array as long as the first field. Fields left out are zero."""
+    result = np.zeros(len(next(iter(fields.values()))), dtype)
+    for name, values in fields.items():
+        result[name] = values
+    return result
+
+
+def run_flags(*columns: Array) -> Mask:
+    """Where a new run of equal rows begins, in columns that are sorted together."""
+    begins = np.zeros(len(columns[0]), bool)
+    begins[:1] = True
+    for column in columns:
+        begins[1:] |= column[1:] != column[:-1]
+    return begins
+
+
+def run_starts(*columns: Array) -> Ints:
+    """The index at which each run of equal rows begins."""
+    return np.flatnonzero(run_flags(*columns))
+
+
+def run_heads(*columns: Array) -> Ints:
+    """For each row, the index at which its run begins."""
+    begins = run_flags(*columns)
+    return np.maximum.accumulate(np.where(begins, np.arange(len(begins)), 0))
+
+
+def rank_within(*columns: Array) -> Ints:
+    """How many earlier rows have the same values as each row, in columns of any order."""
+    order = np.lexsort(columns)
+    rank = np.empty(len(order), np.int64)
+    rank[order] = np.arange(len(order)) - run_heads(*(column[order] for column in columns))
+    return rank
+
+
+def find(sorted_keys: Array, wanted: Array) -> tuple[Ints, Mask]:
+    """The index of each wanted value in `sorted_keys`, and whether it is there at all."""
+    if not len(sorted_keys):
+        return np.zeros(len(wanted), np.int64), np.zeros(len(wanted), bool)
+    keys = np.ascontiguousarray(sorted_keys)
+    index = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+    return index, keys[index] == wanted
+
+
+def replace(values: Array, sorted_keys: Array, replacements: Array) -> Array:
+    """`values`, with each one that is among the keys swapped for that key's replacement."""
+    index, found = find(sorted_keys, values)
+    result = values.copy()
+    result[found] = replacements[index[found]]
+    return result
+
+
+def totals(index: Array, weights: Array, length: int = 0) -> Ints:
+    """The sum of whole-number weights at each index."""
+    return np.bincount(index, weights, length).astype(np.int64)
+
+
+def scramble(values: Array, *salts: int) -> NDArray[np.uint64]:
+    """A seeded one-to-one hash of 64-bit integers: the SplitMix64 finaliser, once for each salt."""
+    x = values.astype(np.uint64)
+    for salt in salts:
+        x += np.uint64((salt + 1) * 0x9E3779B97F4A7C15 % 2**64)
+        x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        x ^= x >> np.uint64(31)
+    return x
+
+
+def uniform(values: Array, *salts: int) -> Floats:
+    """A number in [0, 1) for each value, the same on every machine and in every batch."""
+    return (scramble(values, *salts) >> np.uint64(11)) * 2.0**-53

@@ -1,0 +1,94 @@
+"""The corpus's classes: their shares, and the group that keeps each one in train."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kinsplit.arrays import Array, Floats, Ints, Records, records, run_starts
+from kinsplit.assignment.rules import Assignment, Lot
+from kinsplit.errors import InputError
+from kinsplit.groups.members import Grouped
+
+MAX_CLASSES = 1_000_000
+
+#: `anchor` is the class's group with the highest `lot`.
+_CLASS = np.dtype(
+    [
+        ("hash", np.uint64),
+        ("column", np.int64),
+        ("rows", np.int64),
+        ("lot", np.float64),
+        ("anchor", np.int64),
+    ]
+)
+#: The lots of groups that train anyway, and of rows that cannot.
+_SAFE, _UNUSABLE = 2.0, -1.0
+
+
+class Shares(NamedTuple):
+    """The classes to balance, by ascending hash. The shares of each column add up to one."""
+
+    hashes: Array
+    column: Ints
+    share: Floats
+
+    @property
+    def columns(self) -> int:
+        return int(self.column.max(initial=-1)) + 1
+
+
+class Census(NamedTuple):
+    labelled_rows: int
+    counted_rows: int
+    #: Groups that could be held out and have a row that counts.
+    eligible_groups: int
+    classes: Records
+
+    def shares(self, columns: int) -> Shares:
+        own = self.classes[self.classes["column"] < columns]
+        return Shares(own["hash"], own["column"], own["rows"] / self.labelled_rows)
+
+    def anchors(self, column: int) -> Ints:
+        """A random group of each class that has no rows in a group that trains anyway."""
+        own = self.classes[self.classes["column"] == column]
+        return np.unique(own["anchor"][(own["lot"] != _SAFE) & (own["lot"] != _UNUSABLE)])
+
+
+def count(block: Grouped, rules: Assignment) -> Census:
+    rows = block.load()
+    eligible = rules.eligible(rows)
+    lots = np.where(eligible, rules.lots(rows.group, Lot.ANCHOR), _SAFE)
+    lots[rows.bad] = _UNUSABLE
+    columns = [
+        records(_CLASS, hash=hashes, column=n, rows=1, lot=lots, anchor=rows.group)[rows.labelled]
+        for n, hashes in enumerate(rows.classes.T)
+    ]
+    groups = eligible & (rows.group_counted > 0) & (rows.tag == rows.group)
+    labelled, counted = int(rows.labelled.sum()), int(rows.counted.sum())
+    return Census(labelled, counted, int(groups.sum()), _merged(columns))
+
+
+def combine(parts: list[Census]) -> Census:
+    return Census(
+        sum(part.labelled_rows for part in parts),
+        sum(part.counted_rows for part in parts),
+        sum(part.eligible_groups for part in parts),
+        _merged([part.classes for part in parts]),
+    )
+
+
+def _merged(parts: list[Records]) -> Records:
+    classes = np.concatenate([np.empty(0, _CLASS), *parts])
+    classes = classes.take(np.argsort(classes["hash"]))
+    starts = run_starts(classes["hash"])
+    if len(starts) > MAX_CLASSES:
+        raise InputError(
+            f"--label and --stratify-by have over {MAX_CLASSES:,} different values, which is the "
+            "limit. Name a column of classes, or leave them out."
+        )
+    merged = classes.take(starts)
+    merged["rows"] = np.add.reduceat(classes["rows"], starts)
+    merged["lot"] = np.maximum.reduceat(classes["lot"], starts)
+    is_best = classes["lot"] == np.repeat(merged["lot"], np.diff(starts, append=len(classes)))
+    merged["anchor"] = np.maximum.reduceat(np.where(is_best, classes["anchor"], -1), starts)
+    return merged

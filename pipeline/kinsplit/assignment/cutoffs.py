@@ -1,0 +1,57 @@
+"""Automatic cutoffs: how far back in time a held-out window must reach."""
+
+import numpy as np
+
+from kinsplit.arrays import Array, Floats, Ints, Records, find, run_flags, run_heads
+from kinsplit.assignment.census import Shares
+from kinsplit.assignment.sizing import Need, design_effect
+
+#: A window may hold this many times its set. Just under 2, since a draw can end a group short.
+WINDOW_FACTOR = 1.95
+
+
+def _sum_before(keys: Array, weights: Array) -> Array:
+    """For each item, the weight of the earlier items with the same key."""
+    order = np.argsort(keys, kind="stable")
+    before = np.cumsum(weights[order]) - weights[order]
+    result = np.empty_like(before)
+    result[order] = before - before[run_heads(keys[order])]
+    return result
+
+
+def latest_cutoff(entries: Records, times: Ints, need: Need, shares: Shares, scale: float) -> int:
+    """The latest time from which the entries give the set its size, then its class shares.
+
+    Entry i joins the window at `times[i]`, and stands for `scale` entries of the corpus. For the
+    shares, the window grows only while its surplus stays below the set's size.
+    """
+    order = np.argsort(times, kind="stable")[::-1]
+    entries, times = entries.take(order), times[order]
+    sizes = entries["rows"].astype(np.float64)
+    rows = np.cumsum(sizes) * scale
+    squares = np.cumsum(sizes * (2 * _sum_before(entries["group"], sizes) + sizes)) * scale
+    target = np.full(len(rows), float(need.rows))
+    if need.effective:
+        target = np.minimum(target, need.effective * design_effect(rows, squares, need.correlation))
+
+    # Equal times are never parted, so a window can end only with the last of them.
+    ends = np.flatnonzero(run_flags(times[::-1])[::-1])
+    large_enough = ends[rows[ends] >= target[ends]]
+    if not len(large_enough):
+        return int(times[-1])
+    first = last = large_enough[0]
+    later = ends[ends > first]
+    fits = np.logical_and.accumulate(rows[later] <= WINDOW_FACTOR * target[later])
+    limit = later[fits].max(initial=first)
+    for hashes in entries["classes"][: limit + 1].T:
+        quota = np.rint(shares.share[find(shares.hashes, hashes)[0]] * target[first])
+        lacking = _sum_before(hashes, sizes[: limit + 1]) * scale < quota
+        last = np.flatnonzero(lacking).max(initial=last)
+    return int(times[last])
+
+
+def admitted_share(lots: Floats, share: float) -> float:
+    """The bound below which `share` of the lots lie, and at least one: chance might admit none."""
+    ascending = np.unique(lots)
+    count = max(1, round(share * len(ascending)))
+    return float(np.nextafter(ascending[count - 1], 1)) if len(ascending) else share

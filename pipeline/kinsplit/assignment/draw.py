@@ -1,0 +1,210 @@
+"""Drawing one held-out set from a pool of candidate groups.
+
+The row target is fixed beforehand, and groups are taken in an order that gives each the same
+chance whatever its size. Stopping at the effective size, or skipping a group that overflows a
+quota, would favour single images.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from kinsplit.arrays import (
+    Array,
+    Floats,
+    Ints,
+    Mask,
+    Records,
+    find,
+    run_flags,
+    run_heads,
+    run_starts,
+    scramble,
+    totals,
+    uniform,
+)
+from kinsplit.assignment import quotas, swaps
+from kinsplit.assignment.census import Shares
+from kinsplit.assignment.pool import BULK
+from kinsplit.assignment.sizing import Need, design_effect
+from kinsplit.assignment.swaps import Swappable
+
+#: Groups whose sizes are within this factor count as alike.
+_ALIKE = 1.2
+#: Swaps between groups of unequal size may move the total this far from the target.
+_SLACK = 0.005
+
+
+class Pool(NamedTuple):
+    """Candidate groups, and the sums of those that the set has taken in bulk."""
+
+    group: Ints
+    rows: Ints
+    classes: csr_array
+    #: The hash of each group's commonest class in the first column.
+    main_class: Array
+    bulk_rows: int
+    bulk_squares: int
+    bulk_classes: Ints
+
+
+def as_pool(entries: Records, shares: Shares) -> Pool:
+    """From entries that are sorted by group."""
+    bulk, entries = entries[entries["group"] == BULK], entries[entries["group"] != BULK]
+    number = np.cumsum(run_flags(entries["group"])) - 1
+    starts, columns = run_starts(number), shares.columns
+    counts = (
+        np.repeat(entries["rows"], columns),
+        (np.repeat(number, columns), find(shares.hashes, entries["classes"].ravel())[0]),
+    )
+    main_class = np.zeros(len(starts), np.uint64)
+    if columns:
+        # By lot among equals, or the classes with the lowest hashes would own all mixed groups.
+        ties = scramble(entries["classes"][:, 0] ^ entries["group"].astype(np.uint64), 0)
+        main_class = entries["classes"][np.lexsort((ties, -entries["rows"], number))[starts], 0]
+    bulk_index = find(shares.hashes, bulk["classes"].ravel())[0]
+    return Pool(
+        group=entries["group"][starts],
+        rows=totals(number, entries["rows"]),
+        classes=csr_array(counts, shape=(len(starts), len(shares.hashes))),
+        main_class=main_class,
+        bulk_rows=int(bulk["rows"].sum()),
+        bulk_squares=int(bulk["squares"].sum()),
+        bulk_classes=totals(bulk_index, np.repeat(bulk["rows"], columns), len(shares.hashes)),
+    )
+
+
+class Goal(NamedTuple):
+    need: Need
+    #: The rows to draw, and the most that topping up may reach. Both include the bulk.
+    target: int
+    ceiling: int
+    #: This set's part of whatever is scarce. Below 1, the rest is left for the next set.
+    part: float
+    seed: int
+
+
+def draw(pool: Pool, goal: Goal, shares: Shares, earlier: Ints) -> Ints:
+    """The groups of the set, ascending.
+
+    `earlier` is its draw before the seal merged some groups. Starting from that changes few groups,
+    and so leaves few to be sealed.
+    """
+    if not len(pool.group):
+        return pool.group
+    state = _Draw(pool, goal, shares)
+    order = state.order()
+    groups = Swappable(pool.rows[order], pool.classes[order])
+    target, ceiling = goal.target - pool.bulk_rows, goal.ceiling - pool.bulk_rows
+
+    taken = _nearest(groups.rows, find(earlier, pool.group[order])[1], target)
+    if shares.columns:
+        total = int(groups.rows[taken].sum())
+        slack = max(abs(total - target), int(_SLACK * target))
+        rows = range(target - slack, max(total, min(target + slack, ceiling)) + 1)
+        bands = np.floor(np.log(groups.rows) / np.log(_ALIKE)).astype(np.int64)
+        taken = swaps.refine(groups, taken, state.whole_quotas(target), bands, rows, goal.seed)
+    taken = _exactly(groups.rows, taken, target)
+    taken = state.topped_up(groups.rows, taken)
+    taken = _within(groups.rows, taken, ceiling, len(order) - (goal.part < 1))
+    if shares.columns:
+        total = int(groups.rows[taken].sum())
+        bands = np.unique(groups.rows, return_inverse=True)[1]
+        rows = range(total, total + 1)
+        taken = swaps.refine(groups, taken, state.whole_quotas(total), bands, rows, goal.seed)
+    return np.sort(pool.group[order[taken]])
+
+
+@dataclass(frozen=True)
+class _Draw:
+    pool: Pool
+    goal: Goal
+    shares: Shares
+
+    def quotas(self, rows: int) -> Floats:
+        """Each class's rows among this many from the pool, for the whole set to have its share."""
+        pool, shares = self.pool, self.shares
+        available = pool.classes.sum(axis=0)
+        result = np.zeros(len(available))
+        for column in range(shares.columns):
+            own = shares.column == column
+            part = max(self.goal.part, rows / available[own].sum())
+            room = available[own] * min(1, part) + pool.bulk_classes[own]
+            result[own] = quotas.fill(shares.share[own], room, rows + pool.bulk_rows)
+        return np.maximum(result - pool.bulk_classes, 0)
+
+    def whole_quotas(self, rows: int) -> Ints:
+        wanted, lots = self.quotas(rows), uniform(self.shares.hashes, self.goal.seed)
+        result = np.zeros(len(wanted), np.int64)
+        for column in range(self.shares.columns):
+            own = self.shares.column == column
+            result[own] = quotas.whole(wanted[own], lots[own])
+        return result
+
+    def order(self) -> Ints:
+        """An order whose every beginning is a random sample, stratified by class and size.
+
+        A stratum's groups, in seeded hash order, are spread evenly over [0, 1) from a random
+        offset. Classes that the pool has too few of are moved forward.
+        """
+        pool, seed = self.pool, self.goal.seed
+        stratum = scramble(pool.main_class + np.frexp(pool.rows)[1].astype(np.uint64), seed, 1)
+        lots = scramble(pool.group, seed)
+        order = np.argsort(lots)
+        order = order[np.argsort(stratum[order], kind="stable")]
+        stratum = stratum[order]
+        heads = run_heads(stratum)
+        place = (np.arange(len(order)) - heads + uniform(stratum, 2)) / np.bincount(heads)[heads]
+        if self.shares.columns:
+            wanted = self.quotas(max(1, self.goal.target - pool.bulk_rows))
+            rate = wanted / np.maximum(pool.classes.sum(axis=0), 1)
+            place /= np.maximum((pool.classes @ rate) / pool.rows, 1e-12)[order]
+        return order[np.argsort(place, kind="stable")]
+
+    def topped_up(self, sizes: Ints, taken: Mask) -> Mask:
+        """Take the next groups until the effective size is reached, or the ceiling."""
+        need, free = self.goal.need, np.flatnonzero(~taken)
+        if need.effective is None:
+            return taken
+        steps = np.concatenate([[0], sizes[free]]).astype(np.float64)
+        rows = self.pool.bulk_rows + sizes[taken].sum() + np.cumsum(steps)
+        squares = self.pool.bulk_squares + np.sum(sizes[taken] ** 2) + np.cumsum(steps**2)
+        effect = design_effect(np.maximum(rows, 1), np.maximum(squares, 1), need.correlation)
+        enough = np.flatnonzero(rows >= need.effective * effect)
+        fitting = max(0, int(np.searchsorted(rows, self.goal.ceiling, "right")) - 1)
+        return _with(taken, free[: enough.min(initial=fitting)], True)
+
+
+def _with(taken: Mask, groups: Ints, value: bool) -> Mask:
+    result = taken.copy()
+    result[groups] = value
+    return result
+
+
+def _nearest(sizes: Ints, taken: Mask, target: int) -> Mask:
+    """Take the next groups, or give back the last, to come as near to the target as that can."""
+    short = target - int(sizes[taken].sum())
+    movable = np.flatnonzero(~taken) if short > 0 else np.flatnonzero(taken)[::-1]
+    middles = np.cumsum(sizes[movable]) - sizes[movable] / 2
+    return _with(taken, movable[middles < abs(short)], short > 0)
+
+
+def _exactly(sizes: Ints, taken: Mask, target: int) -> Mask:
+    """Close what is left of the gap with single rows. It opens either way, so none are favoured."""
+    short = target - int(sizes[taken].sum())
+    singles = np.flatnonzero((sizes == 1) & (taken != (short > 0)))
+    # Where they are few, this would take all or none of them.
+    if len(singles) < 2 * abs(short):
+        return taken
+    return _with(taken, (singles if short > 0 else singles[::-1])[: abs(short)], short > 0)
+
+
+def _within(sizes: Ints, taken: Mask, most_rows: int, most_groups: int) -> Mask:
+    """Give back the last groups that exceed a limit. Whatever the limits, a set gets one group."""
+    own = np.flatnonzero(taken)
+    kept = own[np.cumsum(sizes[own]) <= most_rows][:most_groups]
+    if not len(kept):
+        kept = own[:1] if len(own) else np.array([0])
+    return _with(np.zeros_like(taken), kept, True)

@@ -1,0 +1,125 @@
+"""Bounded views of the candidates for a set: a survey of them all, and a pool of some."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kinsplit.arrays import Ints, Mask, Records, records, run_flags, run_starts
+from kinsplit.assignment.rules import Assignment, Lot, Window
+from kinsplit.groups.members import Grouped, Members
+
+#: The group of the entries that sum up a set's bulk.
+BULK = -1
+#: From one point of a timeline to the next, the rows from then on grow by this factor.
+_TIMELINE_STEP = 1.02
+
+
+class Scope(NamedTuple):
+    """The candidates of one set, in one window."""
+
+    rules: Assignment
+    name: str
+    window: Window
+
+    def select(self, block: Grouped) -> tuple[Members, Mask]:
+        """The block's rows, and those that would count if their group were drawn."""
+        rows = block.load()
+        chosen = self.rules.candidates(rows, self.name, self.window) & rows.counted
+        return rows, chosen & self.window.holds(rows.time) if self.rules.timed else chosen
+
+    def entry_times(self, rows: Members) -> Ints:
+        """The latest cutoff that would admit each row."""
+        return rows.time if self.window.old_share else rows.group_start
+
+
+class Timeline(NamedTuple):
+    """Descending times, and for each a close lower bound on the rows that enter by then."""
+
+    times: Ints
+    rows: Ints
+
+    def reaching(self, rows: float) -> int:
+        """The index of the latest time with that many rows, or of the earliest."""
+        return min(int(np.searchsorted(self.rows, rows)), len(self.rows) - 1)
+
+
+def _timeline(times: Ints, rows: Ints) -> Timeline:
+    order = np.argsort(times)
+    starts = run_starts(times[order])
+    times = times[order[starts]][::-1]
+    total = np.cumsum(np.add.reduceat(rows[order], starts)[::-1])
+    step = np.floor(np.log(total) / np.log(_TIMELINE_STEP))
+    kept = run_flags(step) | run_flags(step[::-1])[::-1]
+    return Timeline(times[kept], total[kept])
+
+
+class Survey(NamedTuple):
+    rows: int
+    #: The sum of the squares of the groups' sizes. A group that outlasts the window counts whole.
+    squares: int
+    largest: int
+    timeline: Timeline
+
+
+def survey(block: Grouped, scope: Scope) -> Survey:
+    rows, chosen = scope.select(block)
+    sizes = rows.group_counted[chosen]
+    times = scope.entry_times(rows)[chosen & scope.rules.timed]
+    timeline = _timeline(times, np.ones(len(times), np.int64))
+    return Survey(len(sizes), int(sizes.sum()), int(sizes.max(initial=0)), timeline)
+
+
+def combine_surveys(parts: list[Survey]) -> Survey:
+    times = np.concatenate([part.timeline.times for part in parts])
+    rows = np.concatenate([np.diff(part.timeline.rows, prepend=0) for part in parts])
+    return Survey(
+        sum(part.rows for part in parts),
+        sum(part.squares for part in parts),
+        max(part.largest for part in parts),
+        _timeline(times, rows),
+    )
+
+
+def entry_dtype(columns: int) -> np.dtype[Any]:
+    """The `rows` of a group that have the same classes and enter at the same time."""
+    counts = [(name, np.int64) for name in ("group", "start", "time", "rows", "squares")]
+    return np.dtype([*counts, ("classes", np.uint64, (columns,))])
+
+
+class Request(NamedTuple):
+    """Which candidates to gather: in sum those with a lot below `bulk`, then up to `below`."""
+
+    columns: int
+    bulk: float
+    below: float
+    #: Ascending times that entry times are rounded down to. Without them, times are left out.
+    times: Ints | None = None
+
+
+def gather(block: Grouped, scope: Scope, request: Request) -> Records:
+    rows, chosen = scope.select(block)
+    lots = scope.rules.lots(rows.group, Lot.POOL, scope.name)
+    index = np.flatnonzero(chosen & (lots < request.below))
+    entries = records(
+        entry_dtype(request.columns),
+        group=np.where(lots[index] < request.bulk, BULK, rows.group[index]),
+        start=rows.group_start[index],
+        rows=1,
+        squares=rows.group_counted[index],
+        classes=rows.classes[index, : request.columns],
+    )
+    if request.times is not None:
+        step = np.searchsorted(request.times, rows.time[index], "right") - 1
+        entries["time"] = request.times[step]
+    return combine_entries([entries])
+
+
+def combine_entries(parts: list[Records]) -> Records:
+    """Entries by ascending group, with those that differ only in their counts added up."""
+    entries = np.concatenate(parts)
+    entries = entries.take(np.lexsort((*entries["classes"].T, entries["time"], entries["group"])))
+    starts = run_starts(entries["group"], entries["time"], *entries["classes"].T)
+    merged = entries.take(starts)
+    for name in ("rows", "squares"):
+        merged[name] = np.add.reduceat(entries[name], starts)
+    return merged

@@ -1,0 +1,34 @@
+"""How many rows of each class a set should take."""
+
+import numpy as np
+
+from kinsplit.arrays import Floats, Ints
+
+#: A class that expects fewer rows than this is rounded by lot, so that the rarest have a chance.
+_RARE = 5
+
+
+def fill(shares: Floats, room: Floats, rows: float) -> Floats:
+    """`rows` divided by the shares. What exceeds a class's room goes to the other classes."""
+    if room.sum() <= rows:
+        return room.astype(np.float64)
+    order = np.argsort(room / shares, kind="stable")
+    full_rows = np.cumsum(room[order]) - room[order]
+    open_share = np.cumsum(shares[order][::-1])[::-1]
+    # The level that results if the first k classes are full. Each is too low but the right one.
+    level = np.max((rows - full_rows) / open_share)
+    result: Floats = np.minimum(room, shares * level)
+    return result
+
+
+def whole(quotas: Floats, lots: Floats) -> Ints:
+    """Quotas rounded so that their sum stays: by largest remainder, or by lot for rare classes.
+
+    The lots make it Pareto sampling (Rosén, 1997), which rounds up about as often as the remainder.
+    """
+    rounded = np.floor(quotas + 1e-9)
+    remainder = np.maximum(quotas - rounded, 1e-12)
+    lots = np.where(quotas < _RARE, lots, 0.5)
+    order = np.argsort(lots / (1 - lots) * (1 - remainder) / remainder, kind="stable")
+    rounded[order[: round(quotas.sum() - rounded.sum())]] += 1
+    return rounded.astype(np.int64)

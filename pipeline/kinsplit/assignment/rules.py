@@ -1,0 +1,151 @@
+"""An assignment as rules that any task can apply to its own rows."""
+
+import hashlib
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from kinsplit.arrays import Array, Floats, Ints, Mask, find, uniform
+from kinsplit.assignment.sizing import Need
+from kinsplit.groups.members import NEVER, Members
+from kinsplit.reading.values import UNDATED
+from kinsplit.runtime import exchange
+from kinsplit.runtime.exchange import Parcel
+
+SPLITS = ("train", "validation", "test", "excluded")
+TRAIN, EXCLUDED = SPLITS.index("train"), SPLITS.index("excluded")
+#: A row gets the first of these that applies.
+REASONS = ("bad_embedding", "undated", "gap", "outside_window", "surplus", "unlabelled")
+
+
+class Lot(IntEnum):
+    """The uses of chance. Each is a separate hash of the seed."""
+
+    POOL = 1
+    OLD = 2
+    ANCHOR = 3
+    SEAL = 4
+    DRAW = 5
+
+
+def write_groups(folder: str, groups: Ints) -> list[Parcel]:
+    return exchange.put(f"{folder}/groups/{hashlib.sha256(groups.tobytes()).hexdigest()}", groups)
+
+
+def read_groups(parcels: list[Parcel]) -> Ints:
+    return exchange.load(parcels, np.dtype(np.int64))
+
+
+class Window(NamedTuple):
+    """The times from `start` to just before `end`."""
+
+    start: int = UNDATED + 1
+    end: int = NEVER
+    #: The share of groups that began earlier which may be drawn too.
+    old_share: float = 0.0
+
+    def holds(self, times: Ints) -> Mask:
+        return (times >= self.start) & (times < self.end)
+
+
+class Pick(NamedTuple):
+    """The groups of one held-out set."""
+
+    name: str
+    window: Window
+    need: Need
+    #: Candidates whose lot is below this are taken unseen, for sets too large to draw in one task.
+    bulk: float
+    #: The other groups, ascending.
+    groups: list[Parcel]
+    rows: int
+    #: What keeps the set below its need, if anything turns out to.
+    limit: Literal["cap", "scarce", "train"]
+
+    @property
+    def split(self) -> int:
+        return SPLITS.index(self.name)
+
+
+class Verdict(NamedTuple):
+    """Each row's index in `SPLITS`, its index in `REASONS` or -1, and its group's split."""
+
+    split: Array
+    reason: Array
+    group_split: Array
+
+
+@dataclass(frozen=True)
+class Assignment:
+    seed: int
+    timed: bool
+    gap: int
+    undated_train: bool
+    max_group_rows: int
+    #: Groups kept in train although they are small enough to be held out, ascending.
+    kept: list[Parcel]
+    #: Test first: a later pick is made from what the earlier ones left.
+    picks: tuple[Pick, ...] = ()
+
+    def lots(self, groups: Ints, use: Lot, name: str = "train") -> Floats:
+        return uniform(groups, self.seed, use, SPLITS.index(name))
+
+    def eligible(self, rows: Members) -> Mask:
+        """Rows whose group could be held out."""
+        is_kept = find(read_groups(self.kept), rows.group)[1]
+        return (rows.group_rows <= self.max_group_rows) & ~is_kept
+
+    def candidates(self, rows: Members, name: str, window: Window) -> Mask:
+        """Rows whose group the next pick may take."""
+        free = self.eligible(rows) & (rows.group_counted > 0)
+        if self.picks:
+            free &= self._group_splits(rows) == TRAIN
+        return free & self._belongs(rows, name, window)
+
+    def _belongs(self, rows: Members, name: str, window: Window) -> Mask:
+        if not self.timed:
+            return np.ones(len(rows.group), bool)
+        belongs = window.holds(rows.group_start)
+        if window.old_share:
+            admitted = self.lots(rows.group, Lot.OLD, name) < window.old_share
+            belongs |= admitted & (rows.group_start < window.start)
+        return belongs
+
+    def _group_splits(self, rows: Members) -> Array:
+        splits = np.full(len(rows.group), TRAIN, np.int8)
+        for pick in self.picks:
+            taken = find(read_groups(pick.groups), rows.group)[1]
+            if pick.bulk:
+                taken |= (
+                    (self.lots(rows.group, Lot.POOL, pick.name) < pick.bulk)
+                    & (splits == TRAIN)
+                    & self.eligible(rows)
+                    & (rows.group_counted > 0)
+                    & self._belongs(rows, pick.name, pick.window)
+                )
+            splits[taken] = pick.split
+        return splits
+
+    @property
+    def next_end(self) -> int:
+        """Where the window of the next pick ends or, after the last, train's."""
+        return self.picks[-1].window.start - self.gap if self.picks and self.timed else NEVER
+
+    def judge(self, rows: Members) -> Verdict:
+        group_split = self._group_splits(rows)
+        held = group_split != TRAIN
+        undated, gap, outside, surplus = np.zeros((4, len(held)), bool)
+        if self.timed:
+            undated = (rows.time == UNDATED) & (held | (not self.undated_train))
+            outside = ~held & (rows.time >= self.next_end)
+            for pick in self.picks:
+                inside = pick.window.holds(rows.time)
+                gap |= (rows.time < pick.window.start) & (rows.time >= pick.window.start - self.gap)
+                outside |= (group_split == pick.split) & ~inside
+                surplus |= ~held & inside & pick.window.holds(rows.group_start)
+            surplus &= self.eligible(rows)
+        applies = [rows.bad, undated, gap, outside & ~surplus, surplus, held & ~rows.labelled]
+        reason = np.select(applies, np.arange(len(REASONS), dtype=np.int8), np.int8(-1))
+        return Verdict(np.where(reason >= 0, np.int8(EXCLUDED), group_split), reason, group_split)

@@ -1,0 +1,85 @@
+"""How large a held-out set must be, and how precise a given one is."""
+
+import math
+from collections.abc import Mapping
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from kinsplit.errors import UnsplittableError
+from kinsplit.job import Job
+
+_LEAST_GROUP_LIMIT = 100
+
+
+def _z_squared_variance(job: Job) -> float:
+    z = NormalDist().inv_cdf((1 + job.confidence) / 2)
+    return z * z * job.expected_accuracy * (1 - job.expected_accuracy)
+
+
+def required_rows(job: Job) -> int:
+    """n = z² a (1 - a) / h², rounded up: the effective rows that the asked precision needs."""
+    return math.ceil(_z_squared_variance(job) / job.half_width**2)
+
+
+def half_width(job: Job, effective_rows: float) -> float:
+    return math.sqrt(_z_squared_variance(job) / effective_rows)
+
+
+def design_effect(rows: float, squares: float, correlation: float) -> float:
+    """1 + (Σm²/Σm - 1) rho, for groups of m rows. Arrays work too."""
+    return 1 + (squares / rows - 1) * correlation
+
+
+def group_limit(job: Job, sizes: Mapping[int, int]) -> int:
+    """The most rows of a group that may be held out, given how many groups have each size."""
+    if job.max_group_rows:
+        return job.max_group_rows
+    ascending = sorted(sizes)
+    below = np.cumsum([sizes[size] for size in ascending])
+    percentile = ascending[np.searchsorted(below, 99 * (below[-1] - 1) // 100, "right")]
+    return max(_LEAST_GROUP_LIMIT, percentile)
+
+
+class Need(NamedTuple):
+    """The size asked of one set: `rows`, or else `effective` rows within at most `rows`."""
+
+    rows: int
+    effective: int | None
+    correlation: float
+
+    def target(self, rows: float, squares: float) -> int:
+        """The rows to draw from groups with these sums of sizes and of squared sizes."""
+        if self.effective is None or not rows:
+            return self.rows
+        effect = design_effect(rows, squares, self.correlation)
+        return min(self.rows, math.ceil(self.effective * effect - 1e-9))
+
+    def at_most(self, rows: int) -> "Need":
+        return self._replace(rows=max(1, min(self.rows, rows)))
+
+
+def needs(job: Job, labelled_rows: int) -> dict[str, Need]:
+    """The need of each set that is asked for, test first."""
+    sizes = {"test": job.test_size, "validation": job.validation_size}
+    given = {
+        name: size if isinstance(size, int) else max(1, round(size * labelled_rows))
+        for name, size in sizes.items()
+        if size
+    }
+    if sum(given.values()) >= labelled_rows:
+        flags = " and ".join(f"--{name}-size" for name in given)
+        raise UnsplittableError(
+            f"{sum(given.values()):,} rows are asked for by {flags}, and the corpus has "
+            f"{labelled_rows:,} that count. Ask for fewer, to leave some to train."
+        )
+    # Beside a large given size, the formula leaves train as much as it takes.
+    cap = int(job.max_held_out_share * labelled_rows + 1e-9)
+    cap = max(1, min(cap, (labelled_rows - sum(given.values())) // 2))
+    formula = Need(cap, required_rows(job), job.group_correlation)
+    return {
+        name: formula if size is None else Need(given[name], None, job.group_correlation)
+        for name, size in sizes.items()
+        if size != 0
+    }

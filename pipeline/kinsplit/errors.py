@@ -1,0 +1,39 @@
+"""The failures that a caller can act on, each with the exit code of the command line."""
+
+
+class KinsplitError(Exception):
+    """A failure whose message names the cause and the remedy."""
+
+    exit_code = 1
+
+
+class BrokenPromiseError(KinsplitError):
+    """The manifests as written fail the final check: a bug, or damaged storage."""
+
+
+class SettingsError(KinsplitError):
+    """A setting is missing, malformed or at odds with another."""
+
+    exit_code = 2
+
+
+class InputError(KinsplitError):
+    """The corpus cannot be read, or cannot be split."""
+
+    exit_code = 3
+
+
+class UnsplittableError(InputError):
+    """The corpus was read and grouped, but gives no split that meets the settings."""
+
+
+class OutputTakenError(KinsplitError):
+    """The output folder belongs to another job."""
+
+    exit_code = 5
+
+
+class RetryError(KinsplitError):
+    """The storage or the cluster failed. Finished work is kept, so the same job can resume."""
+
+    exit_code = 75

@@ -1,0 +1,72 @@
+"""A block's rows with their groups: what assignment, the seal and the manifests work from."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kinsplit.arrays import Array, Ints, Mask
+from kinsplit.reading.corpus import Block
+from kinsplit.reading.rows import RowFiles
+from kinsplit.reading.values import UNDATED
+from kinsplit.runtime import exchange, store
+from kinsplit.runtime.exchange import Parcel
+
+#: What each row knows of its group: number, rows, counted rows and earliest time.
+GROUP_FIELDS = [
+    ("group", np.int64),
+    ("group_rows", np.int64),
+    ("group_counted", np.int64),
+    ("group_start", np.int64),
+]
+GROUP = np.dtype(GROUP_FIELDS)
+#: The start of a group with no dated row.
+NEVER = np.iinfo(np.int64).max
+
+
+@dataclass(frozen=True)
+class Rows:
+    tag: Ints
+    time: Ints
+    classes: Array
+    labelled: Mask
+    bad: Mask
+    #: Rows that count towards a size: labelled, with a usable vector and a time, where asked for.
+    counted: Mask
+
+
+@dataclass(frozen=True)
+class Members(Rows):
+    group: Ints
+    group_rows: Ints
+    group_counted: Ints
+    group_start: Ints
+
+
+class Source(NamedTuple):
+    """A block's rows before they are grouped."""
+
+    block: Block
+    files: RowFiles
+    bad_rows: list[Parcel]
+    timed: bool
+
+    def load(self) -> Rows:
+        rows = self.files.load()
+        bad = np.zeros(len(rows), bool)
+        bad[exchange.load(self.bad_rows, np.dtype(np.int64))] = True
+        counted = rows["labelled"] & ~bad
+        if self.timed:
+            counted &= rows["time"] != UNDATED
+        return Rows(rows["tag"], rows["time"], rows["classes"], rows["labelled"], bad, counted)
+
+
+class Grouped(NamedTuple):
+    """A block's rows after they are grouped."""
+
+    source: Source
+    url: str
+
+    def load(self) -> Members:
+        groups = store.read_array(self.url, GROUP)
+        return Members(**vars(self.source.load()), **{n: groups[n] for n, _ in GROUP_FIELDS})

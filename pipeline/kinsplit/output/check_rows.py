@@ -1,0 +1,131 @@
+"""The final check, block by block: read the manifests back and hold them against the input.
+
+It uses none of the rules that wrote them. What spans blocks is sent on to `check_ties`.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from kinsplit.arrays import Array
+from kinsplit.assignment.rules import EXCLUDED, REASONS, SPLITS, TRAIN, Assignment
+from kinsplit.groups.members import Grouped
+from kinsplit.output import check_ties, claim, manifest, tallies
+from kinsplit.output.check_ties import Sent, Ties, require
+from kinsplit.output.claim import Written
+from kinsplit.reading.corpus import Block
+from kinsplit.reading.values import UNDATED
+from kinsplit.runtime import exchange, store
+from kinsplit.runtime.exchange import Parcel
+from kinsplit.runtime.tasks import Task
+from kinsplit.seal.stage import INDEX
+
+_EXAMPLES = 5
+
+
+class Checked(NamedTuple):
+    files: list[Written]
+    #: Rows by split and by reason.
+    rows: dict[str, int]
+    #: The first and last time of each split that has any.
+    times: dict[str, tuple[int, int]]
+    never_held_out: int
+    bad_positions: list[int]
+    tally_url: str
+    sent: Sent
+
+
+class Proof(NamedTuple):
+    """What a block's manifests must agree with."""
+
+    block: Grouped
+    sealed: list[Parcel]
+    #: The links whose first row is in the block.
+    links: list[Parcel]
+
+
+def check_block(
+    task: Task, output: str, paths: Sequence[str], proof: Proof, assignment: Assignment, ties: Ties
+) -> Checked:
+    block, name = proof.block.source.block, f"{output}/{paths[0]} and its siblings"
+    members, values = proof.block.load(), proof.block.source.files.load_values()
+    files, table, split = _read_back(output, paths, block)
+    expected = {"id": values["id"], **manifest.describe_rows(proof.block, members, values)}
+    for column, original in expected.items():
+        is_same = pa.table([table[column]], [column]).equals(pa.table([original], [column]))
+        require(is_same, f"the column {column!r} of {name} differs from the input")
+    require(
+        not any(table[column].null_count for column in ("group", "group_rows")),
+        f"a row of {name} has no group",
+    )
+    reason = pc.index_in(table["reason"], pa.array(REASONS)).fill_null(-1).to_numpy()
+    require(
+        np.array_equal(reason >= 0, split == EXCLUDED),
+        f"the reasons in {name} do not match the excluded rows",
+    )
+    held = (split != TRAIN) & (split != EXCLUDED)
+    require(members.counted[held].all(), f"{name} hold out a row with no label, time or vector")
+    require((split[members.bad] == EXCLUDED).all(), f"{name} keep a row with a bad vector")
+
+    # A seal under other groups than these would prove nothing about these.
+    group, group_rows = table["group"].to_numpy(), table["group_rows"].to_numpy()
+    unsealed = ~members.bad
+    unsealed[exchange.load(proof.sealed, INDEX)] = False
+    require(np.array_equal(group, members.group), f"{name} have other groups than were sealed")
+    rows = check_ties.Rows(block.start, split, group, group_rows, unsealed)
+    dated = [members.time[(split == code) & (members.time != UNDATED)] for code in range(EXCLUDED)]
+    counts = [
+        *np.bincount(split, None, len(SPLITS)),
+        *np.bincount(reason[reason >= 0], None, len(REASONS)),
+    ]
+    never = ~assignment.eligible(members)
+    return Checked(
+        files=files,
+        rows=dict(zip((*SPLITS, *REASONS), map(int, counts), strict=True)),
+        times={SPLITS[n]: (int(t.min()), int(t.max())) for n, t in enumerate(dated) if len(t)},
+        never_held_out=int(never.sum()),
+        bad_positions=block.positions[members.bad][:_EXAMPLES].tolist(),
+        tally_url=tallies.write(task.url("tally"), members, values, split, never, assignment),
+        sent=check_ties.send(task, ties, rows, proof.block.source.files.keys, proof.links),
+    )
+
+
+def _read_back(
+    output: str, paths: Sequence[str], block: Block
+) -> tuple[list[Written], pa.Table, Array]:
+    """The files, and their rows and split codes in position order. Each row must be there once."""
+    files, tables, codes = [], [], []
+    for path in paths:
+        url, folder = f"{output}/{path}", path.split("/")[1]
+        data = store.read_if_present(url) or b""
+        try:
+            table = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+        except (pa.ArrowException, OSError):
+            raise check_ties.broken(f"{url} cannot be read") from None
+        require(set(table["split"].unique().to_pylist()) <= {folder}, f"{url} has another split")
+        files.append(claim.written(path, data))
+        tables.append(table)
+        codes.append(np.full(len(table), SPLITS.index(folder), np.int8))
+    table = pa.concat_tables(tables)
+    names = pa.array([piece.name for piece in block.pieces], table["shard"].type)
+    piece = pc.index_in(table["shard"], names).fill_null(0).to_numpy()
+    sizes = np.array([p.stop - p.start for p in block.pieces])
+    offsets = np.cumsum(sizes) - sizes - [p.start for p in block.pieces]
+    index = offsets[piece] + table["row"].fill_null(-1).to_numpy()
+    order = np.argsort(index, kind="stable")
+    require(
+        np.array_equal(index[order], np.arange(sizes.sum())),
+        f"{output}/{paths[0]} and its siblings lose or repeat a row",
+    )
+    return files, table.take(order), np.concatenate(codes)[order]
+
+
+def check_time(times: dict[str, tuple[int, int]], gap: int) -> None:
+    """Each split must end before the next begins, by more than the gap."""
+    present = [name for name in SPLITS if name in times]
+    for earlier, later in zip(present, present[1:], strict=False):
+        require(times[earlier][1] + gap < times[later][0], f"{earlier} is not all before {later}")

@@ -1,0 +1,171 @@
+"""The final check across blocks: no group, key value or link is in two places."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kinsplit.arrays import Array, Ints, Mask, Records, records, run_starts
+from kinsplit.assignment.rules import EXCLUDED, SPLITS, TRAIN
+from kinsplit.errors import BrokenPromiseError
+from kinsplit.groups.forest import LINK
+from kinsplit.groups.keys import first_with_value
+from kinsplit.reading.rows import HASHED
+from kinsplit.runtime import exchange, store
+from kinsplit.runtime.exchange import BUCKET, Exchange, Parcel, Spill
+from kinsplit.runtime.tasks import Budget, Task
+
+#: Some of a group's rows, by split, and the size that they state.
+_SHARE = np.dtype(
+    [
+        ("group", np.int64),
+        ("stated_rows", np.int64),
+        ("rows", np.uint32, len(SPLITS)),
+        ("unsealed", bool),
+        BUCKET,
+    ]
+)
+_VALUE = np.dtype([("hash", np.uint64, 2), ("group", np.int64), ("key", np.int32), BUCKET])
+#: A link, and the group of its first row. Those that the seal found may be outside the forest.
+END = np.dtype([("link", LINK), ("group", np.int64), ("in_forest", bool), BUCKET])
+
+
+def broken(fault: str) -> BrokenPromiseError:
+    return BrokenPromiseError(
+        f"The final check failed, so nothing was published: {fault}. Unless the storage damaged "
+        "the files, this is a bug in kinsplit: please report it."
+    )
+
+
+def require(holds: bool | np.bool_, fault: str) -> None:
+    if not holds:
+        raise broken(fault)
+
+
+class Ties(NamedTuple):
+    block_rows: int
+    groups: Exchange
+    values: Exchange
+    links: Exchange
+
+
+def plan(budget: Budget, rows: int, key_values: int, block_rows: int) -> Ties:
+    return Ties(
+        block_rows,
+        Exchange(_SHARE, budget.parts(rows * _SHARE.itemsize), budget.fan_out),
+        Exchange(_VALUE, budget.parts(key_values * _VALUE.itemsize), budget.fan_out),
+        Exchange(END, -(-rows // block_rows), budget.fan_out),
+    )
+
+
+class Rows(NamedTuple):
+    """A block's rows as its manifests have them."""
+
+    start: int
+    split: Array
+    group: Ints
+    group_rows: Ints
+    unsealed: Mask
+
+
+class Sent(NamedTuple):
+    groups: list[Spill]
+    values: list[Spill]
+    links: list[Spill]
+    #: Each row's group, as int64, for the links that end here.
+    groups_url: str
+
+
+def send_links(task: Task, parcels: Sequence[Parcel], in_forest: bool, ties: Ties) -> list[Spill]:
+    links = exchange.load(parcels, LINK)
+    ends = records(END, link=links, in_forest=in_forest, bucket=links["a"] // ties.block_rows)
+    return ties.links.send(task.url("links"), ends)
+
+
+def send(
+    task: Task, ties: Ties, rows: Rows, keys: Sequence[Parcel], links: Sequence[Parcel]
+) -> Sent:
+    shares = records(
+        _SHARE,
+        group=rows.group,
+        stated_rows=rows.group_rows,
+        rows=rows.split[:, None] == np.arange(len(SPLITS)),
+        unsealed=rows.unsealed,
+        bucket=rows.group % ties.groups.buckets,
+    )
+    shares, sums = _by_group(shares)
+    shares["rows"] = sums
+
+    keyed = exchange.load(keys, HASHED)
+    values = records(
+        _VALUE,
+        hash=keyed["hash"],
+        key=keyed["key"],
+        group=rows.group[keyed["position"] - rows.start],
+        bucket=keyed["hash"][:, 0] % ties.values.buckets,
+    )
+    link_spills = []
+    # One row can have millions of links.
+    most = task.budget.task_bytes // END.itemsize
+    for number, batch in enumerate(exchange.batches(links, most)):
+        ends = exchange.load(batch, END)
+        ends["group"] = rows.group[ends["link"]["a"] - rows.start]
+        ends["bucket"] = ends["link"]["b"] // ties.block_rows
+        link_spills += ties.links.send(task.url(f"links{number}"), ends)
+    store.write_array(task.url("group"), rows.group)
+    return Sent(
+        ties.groups.send(task.url("groups"), shares),
+        ties.values.send(task.url("values"), _one_group_each(values)),
+        link_spills,
+        task.url("group"),
+    )
+
+
+def _by_group(shares: Records) -> tuple[Records, Ints]:
+    """One record for each group, and its rows by split."""
+    shares = shares.take(np.argsort(shares["group"]))
+    starts = run_starts(shares["group"])
+    sizes = run_starts(shares["group"], shares["stated_rows"])
+    require(len(sizes) == len(starts), "the rows of a group disagree on its size")
+    merged = shares.take(starts)
+    merged["unsealed"] = np.logical_or.reduceat(shares["unsealed"], starts)
+    return merged, np.add.reduceat(shares["rows"].astype(np.int64), starts)
+
+
+def _one_group_each(values: Records) -> Records:
+    first = first_with_value(values)
+    require((values["group"] == values["group"][first]).all(), "a key's value is in two groups")
+    return values[first == np.arange(len(first))]
+
+
+class GroupSums(NamedTuple):
+    total: int
+    #: For each split: the groups with rows there, and the sum of the squares of those rows.
+    groups: list[int]
+    squares: list[float]
+
+
+def check_groups(task: Task, parcels: Sequence[Parcel], is_sealed: bool) -> GroupSums:
+    groups, rows = _by_group(exchange.load(parcels, _SHARE))
+    faults = {
+        "crosses two splits": (rows[:, :EXCLUDED] > 0).sum(axis=1) > 1,
+        "has another size than its rows state": rows.sum(axis=1) != groups["stated_rows"],
+        "is held out with a row that was not sealed": (
+            rows[:, TRAIN + 1 : EXCLUDED].any(axis=1) & groups["unsealed"] & is_sealed
+        ),
+    }
+    for fault, found in faults.items():
+        if found.any():
+            raise broken(f"group {groups['group'][found][0]} {fault}")
+    squares = (rows.astype(np.float64) ** 2).sum(axis=0)
+    return GroupSums(len(groups), (rows > 0).sum(axis=0).tolist(), squares.tolist())
+
+
+def check_values(task: Task, parcels: Sequence[Parcel]) -> int:
+    return len(_one_group_each(exchange.load(parcels, _VALUE)))
+
+
+def checked_links(ends: Records, groups: Ints, start: int) -> Records:
+    """The forest's links among those whose second row is in the block that begins at `start`."""
+    require((ends["group"] == groups[ends["link"]["b"] - start]).all(), "a link joins two groups")
+    return ends[ends["in_forest"]]

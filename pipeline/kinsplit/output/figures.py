@@ -1,0 +1,147 @@
+"""The report's sections, from what the plan foretold and what the final check counted."""
+
+from datetime import datetime
+from typing import Any
+
+from kinsplit.assignment import sizing
+from kinsplit.assignment.rules import REASONS, SPLITS
+from kinsplit.assignment.stage import EPOCH, MICROSECOND
+from kinsplit.job import Job
+from kinsplit.output.claim import Claim
+from kinsplit.output.stage import Published
+from kinsplit.reading.corpus import Corpus
+from kinsplit.report import Groups, Guarantee, Inputs, Plan, Recall, Report, Search, Size
+from kinsplit.seal import cost
+from kinsplit.seal.rounds import Sealed
+from kinsplit.search.fit import Fit, cell_count
+from kinsplit.tuning import Tuning
+from kinsplit.version import __version__
+
+_USUAL_CELLS_PER_ROW = 3
+#: Scratch for a row's metadata and groups, measured with short ids, a key and two seal rounds.
+_ROW_SCRATCH_BYTES = 300
+
+
+def planned(job: Job, corpus: Corpus, claim: Claim, tuning: Tuning) -> Report:
+    """The report of a dry run. Raises if the sizes or the seal's cost are out of bounds."""
+    rows = corpus.rows
+    held_out = sum(need.target(1, 1) for need in sizing.needs(job, rows).values())
+    cost.check(job, held_out, rows)
+    cells = cell_count(rows, tuning) * job.has_vectors
+    copies = min(cells, job.cells_per_row or _USUAL_CELLS_PER_ROW)
+    sealed = min(held_out, tuning.seal_sample_rows) if job.seal == "sample" else held_out
+    vector_bytes = corpus.width * int(corpus.vector_dtype[2:])
+    stored_copies = copies + bool(job.embedding_column)
+    return Report(
+        kinsplit_version=__version__,
+        fingerprint=claim.fingerprint,
+        output=job.output,
+        settings=job.model_dump(mode="json", by_alias=True),
+        inputs=Inputs(
+            rows=rows,
+            shards=len(corpus.shards),
+            bytes=sum(shard.file.size for side in claim.listing for shard in side),
+            dimensions=corpus.width,
+        ),
+        plan=Plan(
+            blocks=len(corpus.blocks),
+            cells=cells,
+            held_out_rows=held_out,
+            search_comparisons=(copies * rows) ** 2 // max(1, 2 * cells),
+            seal_comparisons=sealed * rows * job.has_vectors,
+            scratch_bytes=rows * (_ROW_SCRATCH_BYTES + stored_copies * vector_bytes),
+        ),
+    )
+
+
+def results(job: Job, fit: Fit | None, sealed: Sealed, published: Published) -> dict[str, Any]:
+    """The sections that a finished run adds to its plan."""
+    sections: dict[str, Any] = {
+        "sizes": {name: _size(job, name, sealed, published) for name in SPLITS},
+        "excluded": {name: published.rows[name] for name in REASONS if published.rows[name]},
+        "groups": _groups(sealed, published),
+        "balance": published.balance,
+        "guarantee": _guarantee(job, sealed),
+    }
+    if fit:
+        pairs, missed = sealed.rounds[0].pairs, sealed.rounds[0].missed_pairs
+        value = 1 - missed / pairs if pairs else None
+        sections["recall"] = Recall(value=value, pairs=pairs, missed_pairs=missed)
+        sections["search"] = Search(
+            exact=fit.cells == 1,
+            cells=fit.cells,
+            cells_per_row=fit.cells_per_row,
+            search_sketch=fit.search_sketch,
+            seal_sketch=fit.seal_sketch,
+        )
+    return sections
+
+
+def _moment(microseconds: int) -> datetime:
+    return EPOCH + microseconds * MICROSECOND
+
+
+def _size(job: Job, name: str, sealed: Sealed, published: Published) -> Size:
+    rows = published.rows[name]
+    fields: dict[str, Any] = {"rows": rows, "groups": published.groups[name]}
+    if name in published.times:
+        fields["first_time"], fields["last_time"] = map(_moment, published.times[name])
+    for pick in sealed.assignment.picks:
+        if pick.name == name:
+            effect = sizing.design_effect(rows, published.squares[name], job.group_correlation)
+            fields |= {
+                "effective_rows": rows / effect,
+                "half_width": sizing.half_width(job, rows / effect),
+                "independent_half_width": sizing.half_width(job, rows),
+                "required_effective_rows": pick.need.effective,
+                "cutoff": _moment(pick.window.start) if job.time else None,
+            }
+    return Size(**fields)
+
+
+def _groups(sealed: Sealed, published: Published) -> Groups:
+    sizes, limit = sealed.grouping.sizes, sealed.assignment.max_group_rows
+    rows = sum(size * count for size, count in sizes.items())
+    giants = {size: count for size, count in sizes.items() if size > limit}
+    return Groups(
+        count=sum(sizes.values()),
+        rows_in_groups=rows - sizes.get(1, 0),
+        largest=sealed.grouping.largest,
+        largest_rows=max(sizes),
+        max_group_rows=limit,
+        giants=sum(giants.values()),
+        giant_rows=sum(size * count for size, count in giants.items()),
+        never_held_out_rows=published.never_held_out,
+        never_held_out_share=published.never_held_out / rows,
+    )
+
+
+def _guarantee(job: Job, sealed: Sealed) -> Guarantee:
+    claims, bound = ["Every row is listed once."], None
+    pair = f"a cosine of {job.threshold} or more with a row outside its group"
+    if not job.has_vectors:
+        claims.append("No vectors were compared.")
+    elif sealed.share == 1:
+        claims.append(f"No held-out row has {pair}: each was compared with every row.")
+    else:
+        first = sealed.rounds[0]
+        bound = cost.leak_bound(first.rows, first.leaking_rows, job.confidence)
+        claims.append(
+            f"Only {first.rows:,} sampled held-out rows were compared with every row: with "
+            f"{100 * job.confidence:g}% confidence, at most {bound:.3%} of held-out rows have {pair}."
+        )
+    ties = ["group", *(f"value of {key!r}" for key in job.group_by)]
+    claims.append(f"No {' and no '.join(ties)} is in two splits.")
+    if job.time:
+        dated = "Dated train" if job.undated == "train" else "Train"
+        claims.append(f"{dated} rows come before validation, and validation before test.")
+    return Guarantee(
+        statement=" ".join(claims),
+        seal="none" if not job.has_vectors else "exact" if sealed.share == 1 else "sample",
+        threshold=job.threshold,
+        keys=list(job.group_by),
+        time_runs_forward=bool(job.time),
+        sealed_rows=sum(done.rows for done in sealed.rounds),
+        seal_rounds=len(sealed.rounds),
+        leaking_share_bound=bound,
+    )

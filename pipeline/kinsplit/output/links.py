@@ -1,0 +1,60 @@
+"""The link files: the spanning forest that explains every group."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from pydantic import TypeAdapter
+
+from kinsplit.groups.forest import BY_PAIR
+from kinsplit.output import check_ties, claim, manifest
+from kinsplit.output.claim import Written
+from kinsplit.reading.corpus import Block, Corpus
+from kinsplit.runtime import exchange, store
+from kinsplit.runtime.exchange import Parcel
+from kinsplit.runtime.tasks import Task
+
+_SHARDS = TypeAdapter(tuple[list[str], list[int]])
+#: Links in a file. Fixed, so that the files do not depend on the workers' memory.
+_FILE_LINKS = 2**19
+
+
+def write_shards(url: str, corpus: Corpus) -> str:
+    """Store the shards' names and first positions, which every task needs."""
+    names = [shard.name for shard in corpus.shards]
+    store.write(url, _SHARDS.dump_json((names, corpus.starts.tolist())))
+    return url
+
+
+def write_block(
+    task: Task,
+    block: Block,
+    parcels: Sequence[Parcel],
+    groups_url: str,
+    shards_url: str,
+    keys: Sequence[str],
+    output: str,
+) -> tuple[list[Written], int]:
+    """Check the links that end in a block, and write those of the forest. Returns their number."""
+    names, starts = _SHARDS.validate_json(store.read(shards_url))
+    groups = store.read_array(groups_url, np.dtype(np.int64))
+    batches = list(exchange.batches(parcels, _FILE_LINKS))
+    files, count = [], 0
+    for number, batch in enumerate(batches if batches or block.number else [[]]):
+        ends = check_ties.checked_links(exchange.load(batch, check_ties.END), groups, block.start)
+        ends = ends.take(np.argsort(ends["group"], kind="stable"))
+        links, columns = ends["link"], {"group": pa.array(ends["group"])}
+        for end in "ab":
+            shard = np.searchsorted(starts, links[end], "right") - 1
+            columns[f"shard_{end}"] = pa.array(names, pa.large_string()).take(shard)
+            columns[f"row_{end}"] = pa.array(links[end] - np.take(starts, shard))
+        by_pair = links["key"] == BY_PAIR
+        columns["similarity"] = pa.array(links["similarity"].copy(), mask=~by_pair)
+        columns["key"] = pa.array(keys, pa.string()).take(
+            pa.array(links["key"].copy(), mask=by_pair)
+        )
+        path = f"links/part-{block.number:05}-{number:03}.parquet"
+        data = manifest.write_parquet(f"{output}/{path}", pa.table(columns))
+        files.append(claim.written(path, data))
+        count += len(ends)
+    return files, count

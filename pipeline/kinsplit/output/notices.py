@@ -1,0 +1,225 @@
+"""What a user must hear about a split, each with its remedy, and what makes the run fail."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from kinsplit.assignment.rules import Pick
+from kinsplit.errors import UnsplittableError
+from kinsplit.job import Job
+from kinsplit.report import Balance, Notice, Report
+
+_MOST_SIZE_ERROR = 0.05
+_MOST_CLASS_DISTANCE = 0.02
+_MOST_NEVER_HELD_OUT = 0.05
+_LEAST_EXPECTED_ERRORS = 10
+_LEAST_RECALL = 0.99
+
+_EXCLUSION_REMEDIES = {
+    "bad_embedding": "embed the rows whose vectors are zero or not finite again",
+    "undated": "pass --undated train",
+    "gap": "shorten --gap",
+    "outside_window": "leave out --time, since groups outlast their time windows",
+    "surplus": "move the cutoffs later, or raise --test-size and --validation-size",
+    "unlabelled": "label the rest of the held-out groups",
+}
+
+
+def notices(
+    job: Job, report: Report, picks: Sequence[Pick], bad_rows: Sequence[str]
+) -> list[Notice]:
+    found = [*_sizes(job, report, picks[::-1]), *_groups(job, report), *_search(job, report)]
+    for column, balance in report.balance.items():
+        found += _classes(job, column, balance)
+    if count := report.excluded.get("bad_embedding"):
+        found.append(
+            Notice(
+                code="bad_embedding",
+                message=f"{count:,} rows are excluded, as their vectors are missing, zero or not "
+                f"finite: {'; '.join(bad_rows)}{' and more' * (count > len(bad_rows))}.",
+                remedy="Embed them again. The excluded manifest lists them all.",
+            )
+        )
+    return found
+
+
+def late_shards(urls: Sequence[str]) -> Notice:
+    return Notice(
+        code="late_shards",
+        message=f"{len(urls):,} files arrived after this run first began and are not in the "
+        f"split, such as {urls[0]}.",
+        remedy="Run into a new --output to include them.",
+    )
+
+
+def _sizes(job: Job, report: Report, picks: Sequence[Pick]) -> Iterator[Notice]:
+    causes = {
+        "cap": (
+            f"The cap of {100 * job.max_held_out_share:g}% of the rows binds",
+            "Accept it with a larger --half-width, raise --max-held-out-share or add data.",
+        ),
+        "scarce": (
+            "Too few groups can be held out" + " in the time window" * bool(job.time),
+            _more_groups(job),
+        ),
+        "coarse": ("The groups are too large to fit", "Accept it, or use a finer --group-by."),
+        "train": (
+            "The held-out sets shrank so that train is not smaller than they are",
+            "Accept it with a larger --half-width, or set --validation-from and --test-from.",
+        ),
+    }
+    short: dict[str, list[str]] = {}
+    rough = []
+    for pick in picks:
+        size, need = report.sizes[pick.name], pick.need
+        effective = size.effective_rows or 0
+        if need.effective and effective < need.effective * (1 - 1e-9):
+            short.setdefault(pick.limit, []).append(
+                f"{pick.name} reaches a half-width of {size.half_width:.3g}, not {job.half_width:g} "
+                f"({math.floor(effective):,} of {need.effective:,} effective rows)"
+            )
+        elif not need.effective and abs(size.rows - need.rows) > _MOST_SIZE_ERROR * need.rows:
+            limit = "coarse" if pick.limit == "cap" else pick.limit
+            short.setdefault(limit, []).append(
+                f"{pick.name} has {size.rows:,} rows, not {need.rows:,}"
+            )
+        if (
+            effective * min(job.expected_accuracy, 1 - job.expected_accuracy)
+            < _LEAST_EXPECTED_ERRORS
+        ):
+            rough.append(pick.name)
+    for limit, sets in short.items():
+        cause, remedy = causes[limit]
+        yield Notice(code="size", message=f"{cause}: {'; '.join(sets)}.", remedy=remedy, unmet=True)
+    if rough:
+        yield Notice(
+            code="few_errors",
+            message=f"Fewer than {_LEAST_EXPECTED_ERRORS} independent errors are expected in "
+            f"{' and '.join(rough)}, so the half-width is only rough.",
+            remedy="Hold out more, or report an exact binomial interval.",
+        )
+    held, surplus = sum(pick.rows for pick in picks), report.excluded.get("surplus", 0)
+    if surplus > held:
+        yield Notice(
+            code="surplus",
+            message=f"{surplus:,} rows in the held-out windows are unused, beside {held:,} held out.",
+            remedy=f"To use them, {_EXCLUSION_REMEDIES['surplus']}.",
+        )
+    if job.time and report.sizes["train"].rows < max((pick.rows for pick in picks), default=0):
+        yield Notice(
+            code="small_train",
+            message=f"Train has {report.sizes['train'].rows:,} rows, fewer than a held-out set.",
+            remedy="Set later cutoffs with --validation-from and --test-from, or leave out --time.",
+        )
+
+
+def _more_groups(job: Job) -> str:
+    if job.validation_from or job.test_from:
+        return "Accept it, or move --validation-from and --test-from earlier."
+    if job.hold_out_old_groups:
+        return "Accept it, or raise --max-held-out-share, which also limits the old groups."
+    if job.time:
+        return "Accept it, or pass --hold-out-old-groups."
+    return f"Accept it, or raise --max-group-rows{' or --threshold' * job.has_vectors}."
+
+
+def _groups(job: Job, report: Report) -> Iterator[Notice]:
+    groups, rows = report.groups, report.inputs.rows
+    assert groups is not None
+    if not (job.has_vectors or job.group_by):
+        yield Notice(
+            code="no_ties",
+            message="Nothing ties rows together, so related images can be in different splits.",
+            remedy="Pass --embeddings or --group-by.",
+        )
+    if groups.never_held_out_share <= _MOST_NEVER_HELD_OUT:
+        return
+    never = f"{groups.never_held_out_share:.1%} of the rows can never be held out"
+    if groups.giants:
+        remedies = ["raise --threshold to break chains"] * job.has_vectors
+        remedies += ["check --group-by for placeholder values"] * bool(job.group_by)
+        yield Notice(
+            code="giant_groups",
+            message=f"{never}: {groups.giant_rows / rows:.1%} are in {groups.giants:,} giant "
+            f"group{'s' * (groups.giants > 1)} of over {groups.max_group_rows:,} rows, kept in "
+            f"train. The largest is group {groups.largest}, with {groups.largest_rows:,} rows.",
+            remedy=f"Raise --max-group-rows, or {', or '.join(remedies)}.",
+        )
+    else:
+        yield Notice(
+            code="kept_in_train",
+            message=f"{never}: train keeps a group of each class, and one with a quarter of the rows.",
+            remedy="Add groups, or pass --no-stratify if train need not have every class.",
+        )
+
+
+def _search(job: Job, report: Report) -> Iterator[Notice]:
+    recall, search = report.recall, report.search
+    if search and recall and recall.value is not None and recall.value < _LEAST_RECALL:
+        yield Notice(
+            code="low_recall",
+            message=f"The search found {recall.value:.1%} of the held-out rows' pairs. The seal "
+            "repairs what it checks, but groups within train are less complete.",
+            remedy=f"Raise --cells-per-row from {search.cells_per_row}.",
+        )
+
+
+def _listed(count: int, examples: Sequence[str | None]) -> str:
+    names = ", ".join(repr(name and name[:30]) for name in examples[:3])
+    return f"{count:,} ({names}{', ...' * (count > 3)})"
+
+
+def _classes(job: Job, column: str, balance: Balance) -> Iterator[Notice]:
+    held_out = [name for name in ("validation", "test") if name in balance.missing]
+    off = [name for name in held_out if balance.distance[name] > _MOST_CLASS_DISTANCE]
+    if off and balance.stratified:
+        distances = " and ".join(f"{balance.distance[name]:.3f} in {name}" for name in off)
+        where = "the time windows" if job.time else "the groups"
+        yield Notice(
+            code="class_shares",
+            message=f"The shares of {column!r} are as near the corpus's as {where} allow: the "
+            f"class distance is {distances}.",
+            remedy="Compare scores class by class, or pass --no-stratify to accept the mix.",
+            unmet=True,
+        )
+    if column == job.label and balance.single_group_classes and not job.no_stratify:
+        yield Notice(
+            code="single_group_classes",
+            message=f"Classes of {column!r} that live in one group cannot be both trained on and "
+            f"held out: {_listed(balance.single_group_classes, balance.single_group_examples)}.",
+            remedy="Add groups of these classes, or merge them into others.",
+        )
+    lacking = [
+        f"{name} lacks {_listed(count, balance.missing_examples[name])}"
+        for name, count in balance.missing.items()
+        if count
+    ]
+    if lacking:
+        yield Notice(
+            code="missing_classes",
+            message=f"Of the {balance.class_count:,} classes of {column!r}, {'; '.join(lacking)}.",
+            remedy="Leave them out of per-class scores, or add groups of these classes.",
+        )
+
+
+def enforce(job: Job, report: Report) -> None:
+    """Raise `UnsplittableError` if the split is not one that the job accepts."""
+    excluded, rows = report.sizes["excluded"].rows, report.inputs.rows
+    by_size = sorted(report.excluded, key=lambda reason: -report.excluded[reason])
+    reasons = ", ".join(f"{report.excluded[reason]:,} {reason}" for reason in by_size)
+    if not report.sizes["train"].rows:
+        remedy = "Move the cutoffs later, or leave out --time" if job.time else "Hold out less"
+        raise UnsplittableError(
+            f"The train set would be empty (excluded: {reasons or 'none'}). {remedy}."
+        )
+    if excluded > job.max_excluded_share * rows:
+        remedies = [_EXCLUSION_REMEDIES[reason] for reason in by_size[:2]]
+        enough = min(1, (100 * excluded // rows + 1) / 100)
+        raise UnsplittableError(
+            f"{excluded / rows:.1%} of the rows would be excluded ({reasons}), and "
+            f"--max-excluded-share is {job.max_excluded_share:g}. Accept it with "
+            f"--max-excluded-share {enough:g}, or "
+            f"{', or '.join(remedies)}."
+        )
+    unmet = [f"{notice.message} {notice.remedy}" for notice in report.warnings if notice.unmet]
+    if job.strict and unmet:
+        raise UnsplittableError("\n".join(["With --strict, these are failures:", *unmet]))

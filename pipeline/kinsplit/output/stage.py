@@ -1,0 +1,114 @@
+"""The publish stage: write the manifests and links, and check promises 1 to 3 on what was written."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from kinsplit.assignment.rules import SPLITS
+from kinsplit.groups.forest import LINK
+from kinsplit.job import Job
+from kinsplit.output import check_rows, check_ties, links, manifest, tallies
+from kinsplit.output.check_rows import Checked, Proof
+from kinsplit.output.check_ties import Ties, require
+from kinsplit.output.claim import Written
+from kinsplit.reading.corpus import Corpus
+from kinsplit.report import Balance
+from kinsplit.runtime import exchange, store
+from kinsplit.runtime.exchange import Parcel, flatten
+from kinsplit.runtime.tasks import Stage
+from kinsplit.seal.rounds import Sealed
+
+
+class Published(NamedTuple):
+    """The checked files, and figures that were counted from them."""
+
+    files: list[Written]
+    #: Rows by split and by reason.
+    rows: dict[str, int]
+    groups: dict[str, int]
+    squares: dict[str, float]
+    times: dict[str, tuple[int, int]]
+    never_held_out: int
+    bad_positions: list[int]
+    balance: dict[str, Balance]
+
+
+def publish(stage: Stage, job: Job, corpus: Corpus, sealed: Sealed, output: str) -> Published:
+    """Raises `BrokenPromiseError` unless the manifests, as read back, keep the promises."""
+    blocks, assignment = sealed.blocks, sealed.assignment
+    paths = stage.map("write", manifest.write_block, [(b, assignment, output) for b in blocks])
+
+    key_values = sum(exchange.count(block.source.files.keys) for block in blocks)
+    ties = check_ties.plan(stage.budget, corpus.rows, key_values, corpus.block_rows)
+    first_ends = _links_by_first_row(stage, sealed, ties)
+    jobs = [
+        (output, paths[n], Proof(block, sealed.rows_of(n), first_ends[n]), assignment, ties)
+        for n, block in enumerate(blocks)
+    ]
+    checked = stage.map("check-rows", check_rows.check_block, jobs)
+    times = _time_ranges(checked)
+    check_rows.check_time(times, assignment.gap)
+
+    by_value = ties.values.deliver(stage, "values", flatten(c.sent.values for c in checked))
+    stage.map("check-keys", check_ties.check_values, [(own,) for own in by_value if own])
+    by_group = ties.groups.deliver(stage, "groups", flatten(c.sent.groups for c in checked))
+    is_sealed = job.has_vectors and sealed.share == 1
+    sums = stage.map("check-groups", check_ties.check_groups, [(o, is_sealed) for o in by_group])
+
+    second_ends = ties.links.deliver(stage, "second", flatten(c.sent.links for c in checked))
+    shards_url = links.write_shards(f"{stage.folder}/shards.json", corpus)
+    link_jobs = [
+        (block, own, done.sent.groups_url, shards_url, job.group_by, output)
+        for block, own, done in zip(corpus.blocks, second_ends, checked, strict=True)
+    ]
+    linked = stage.map("links", links.write_block, link_jobs)
+    require(
+        sum(count for _, count in linked) + sum(own.total for own in sums) == corpus.rows,
+        "the links are not a spanning forest of the groups",
+    )
+    files = flatten([*(c.files for c in checked), *(own for own, _ in linked)])
+    present = {
+        f.url for name in ("manifest", "links") for f in store.files_under(f"{output}/{name}")
+    }
+    # A writer that was killed leaves a hidden temporary file, which no reader opens.
+    strays = [url for url in present - {f"{output}/{f.path}" for f in files} if url[-4:] != ".tmp"]
+    require(not strays, f"{min(strays, default='')} does not belong to the split")
+
+    rows: Counter[str] = Counter()
+    for own in checked:
+        rows.update(own.rows)
+    balance = {}
+    if job.class_columns:
+        urls = [(own.tally_url,) for own in checked]
+        balance = tallies.balances(
+            job, stage.fold("tally", store.read_table, urls, tallies.combine)
+        )
+    return Published(
+        files=files,
+        rows=dict(rows),
+        groups=dict(zip(SPLITS, np.sum([s.groups for s in sums], axis=0).tolist(), strict=True)),
+        squares=dict(zip(SPLITS, np.sum([s.squares for s in sums], axis=0).tolist(), strict=True)),
+        times=times,
+        never_held_out=sum(own.never_held_out for own in checked),
+        bad_positions=flatten(own.bad_positions for own in checked)[:5],
+        balance=balance,
+    )
+
+
+def _links_by_first_row(stage: Stage, sealed: Sealed, ties: Ties) -> list[list[Parcel]]:
+    most = stage.budget.task_bytes // (2 * LINK.itemsize)
+    missed = flatten(done.missed for done in sealed.rounds)
+    jobs = [
+        (batch, in_forest, ties)
+        for parcels, in_forest in ((sealed.grouping.forest, True), (missed, False))
+        for batch in exchange.batches(parcels, most)
+    ]
+    return ties.links.deliver(
+        stage, "first", flatten(stage.map("sort", check_ties.send_links, jobs))
+    )
+
+
+def _time_ranges(checked: list[Checked]) -> dict[str, tuple[int, int]]:
+    times = {name: flatten(own.times.get(name, ()) for own in checked) for name in SPLITS}
+    return {name: (min(own), max(own)) for name, own in times.items() if own}

@@ -1,0 +1,82 @@
+"""Counting the classes in each split, and comparing their shares with the corpus's."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kinsplit.arrays import Array, Mask
+from kinsplit.assignment.rules import EXCLUDED, SPLITS, Assignment
+from kinsplit.groups.members import Members
+from kinsplit.job import Job
+from kinsplit.report import Balance, ClassRows
+from kinsplit.runtime import store
+
+_KEYS = ["column", "value"]
+_EXTREMES = {"least_group": "min", "greatest_group": "max"}
+_LISTED_CLASSES = 1000
+_EXAMPLES = 5
+
+
+def write(
+    url: str, rows: Members, values: pa.Table, split: Array, never: Mask, assignment: Assignment
+) -> str:
+    """Store a block's labelled rows, summed by class."""
+    parts = {"corpus": rows.labelled} | {
+        name: split == n for n, name in enumerate(SPLITS[:EXCLUDED])
+    }
+    parts["never_held_out"] = never
+    if assignment.timed:
+        parts |= {f"{p.name}_window": p.window.holds(rows.time) for p in assignment.picks}
+    counts = {name: mask.astype(np.int64) for name, mask in parts.items()}
+    counts |= dict.fromkeys(_EXTREMES, rows.group)
+    tables = [
+        pa.table(
+            {"column": np.full(len(split), n), "value": values[f"class_{n}"], **counts}
+        ).filter(rows.labelled.copy())
+        for n in range(rows.classes.shape[1])
+    ]
+    if tables:
+        store.write_table(url, combine(tables))
+    return url
+
+
+def combine(tables: list[pa.Table]) -> pa.Table:
+    table = pa.concat_tables(tables)
+    names = table.column_names[len(_KEYS) :]
+    how = [(name, _EXTREMES.get(name, "sum")) for name in names]
+    summed = table.group_by(_KEYS, use_threads=False).aggregate(how)
+    return summed.select([*_KEYS, *map("_".join, how)]).rename_columns([*_KEYS, *names])
+
+
+def balances(job: Job, tally: pa.Table) -> dict[str, Balance]:
+    tally = tally.sort_by([("corpus", "descending"), ("value", "ascending")])
+    return {
+        name: _balance(tally.filter(pc.equal(tally["column"], n)), name in job.balanced_columns)
+        for n, name in enumerate(job.class_columns)
+    }
+
+
+def _names(values: pa.ChunkedArray, most: int) -> list[str | None]:
+    return [v and v.decode(errors="backslashreplace") for v in values[:most].to_pylist()]
+
+
+def _balance(tally: pa.Table, stratified: bool) -> Balance:
+    parts = [name for name in tally.column_names if name not in (*_KEYS, *_EXTREMES)]
+    counts = {name: tally[name].to_numpy() for name in parts}
+    shares = {name: rows / rows.sum() for name, rows in counts.items() if rows.any()}
+    corpus, values = shares.pop("corpus"), tally["value"]
+    missing = {name: values.filter(counts[name] == 0) for name in SPLITS if name in shares}
+    single = values.filter(pc.equal(*(tally[name] for name in _EXTREMES)))
+    return Balance(
+        stratified=stratified,
+        class_count=len(tally),
+        distance={name: float(np.abs(own - corpus).sum() / 2) for name, own in shares.items()},
+        missing={name: len(own) for name, own in missing.items()},
+        missing_examples={name: _names(own, _EXAMPLES) for name, own in missing.items()},
+        single_group_classes=len(single),
+        single_group_examples=_names(single, _EXAMPLES),
+        classes=[
+            ClassRows(value=value, rows={name: int(rows[n]) for name, rows in counts.items()})
+            for n, value in enumerate(_names(values, _LISTED_CLASSES))
+        ],
+    )

@@ -1,0 +1,98 @@
+"""Finding the shards that a job names, and pairing metadata with embeddings."""
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from kinsplit.errors import InputError
+from kinsplit.runtime import store
+from kinsplit.runtime.store import File
+
+
+class Listed(NamedTuple):
+    """A file, and its path below the folder that the user named."""
+
+    name: str
+    file: File
+
+
+class Listing(NamedTuple):
+    metadata: list[Listed]
+    embeddings: list[Listed]
+
+
+def list_shards(
+    urls: Sequence[str], flag: str, suffixes: tuple[str, ...], skip: Sequence[str]
+) -> list[Listed]:
+    """The files that the URLs name, in natural order, except those below a folder in `skip`."""
+    files: dict[str, File] = {}
+    bases = []
+    for given in urls:
+        base, found = _expand(store.absolute(given), suffixes)
+        found = [file for file in found if not file.url.startswith(tuple(f"{s}/" for s in skip))]
+        if not found:
+            raise InputError(f"{flag} {given}: no {suffixes[0]} file is there. Check the path.")
+        files |= {file.url: file for file in found}
+        bases.append(base)
+    # Names must not change when shards are added, so they start from what the user named.
+    common = posixpath.commonprefix([f"{base.rstrip('/')}/" for base in bases]).rpartition("/")[0]
+    named = [Listed(url.removeprefix(f"{common}/"), file) for url, file in files.items()]
+    return sorted(named, key=lambda shard: (_natural(shard.name), shard.name))
+
+
+def _expand(url: str, suffixes: tuple[str, ...]) -> tuple[str, list[File]]:
+    if file := store.stat(url):
+        return url.rpartition("/")[0], [file]
+    base, files = url, store.files_under(url)
+    if not files and (magic := re.search(r"[*?\[]", url)):
+        base, files = url[: magic.start()].rpartition("/")[0], store.files_matching(url)
+    # Spark and Hive keep markers, checksums and unfinished files under names like these.
+    visible = [file for file in files if not re.search(r"/[._]", file.url[len(base) :])]
+    return base, [file for file in visible if file.url.lower().endswith(suffixes)]
+
+
+def _natural(name: str) -> list[int | str]:
+    return [int(p) if n % 2 else p for n, p in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def _stem(name: str) -> str:
+    return posixpath.splitext(name)[0]
+
+
+def _numbers(name: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"[0-9]+", _stem(name))))
+
+
+_PAIRINGS: tuple[Callable[[str], Hashable], ...] = (
+    _stem,
+    _numbers,
+    lambda name: _numbers(name)[-1:],
+)
+
+
+def pair(metadata: Sequence[Listed], embeddings: Sequence[Listed]) -> list[Listed]:
+    """The embedding shard of each metadata shard: by name, else by number, never by order."""
+    if len(metadata) == len(embeddings) == 1:  # noqa: SIM102
+        if not (_numbers(metadata[0].name) and _numbers(embeddings[0].name)):
+            return list(embeddings)
+    attempts = []
+    for key in _PAIRINGS:
+        left, right = (Counter(key(s.name) for s in side) for side in (metadata, embeddings))
+        alone = [
+            shard.file.url
+            for shard in (*metadata, *embeddings)
+            if (left[key(shard.name)], right[key(shard.name)]) != (1, 1)
+        ]
+        if not alone:
+            partners = {key(shard.name): shard for shard in embeddings}
+            return [partners[key(shard.name)] for shard in metadata]
+        attempts.append(alone)
+    alone = min(attempts, key=len)
+    more = f" and {len(alone) - 4:,} more" if len(alone) > 4 else ""
+    raise InputError(
+        f"No single partner for {', '.join(alone[:4])}{more}. Each metadata shard needs one "
+        "embedding shard with the same name or number. Add what is missing, or narrow "
+        "--metadata and --embeddings with a glob."
+    )

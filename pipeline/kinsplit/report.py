@@ -1,0 +1,139 @@
+"""What a run reports: the contents of `report.json`. Later releases may add fields."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+FORMAT_VERSION = 1
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+
+class Inputs(_Section):
+    rows: int
+    shards: int
+    bytes: int
+    dimensions: int
+
+
+class Plan(_Section):
+    """What the headers alone foretell. Groups make held-out sets larger than `held_out_rows`."""
+
+    blocks: int
+    cells: int
+    held_out_rows: int
+    search_comparisons: int
+    seal_comparisons: int
+    scratch_bytes: int
+
+
+class Size(_Section):
+    """One split. Precision is given for the held-out sets only."""
+
+    rows: int
+    groups: int
+    effective_rows: float | None = None
+    half_width: float | None = None
+    #: The half-width if errors within a group were independent.
+    independent_half_width: float | None = None
+    required_effective_rows: int | None = None
+    first_time: datetime | None = None
+    last_time: datetime | None = None
+    #: The cutoff at which the set's window begins.
+    cutoff: datetime | None = None
+
+
+class Groups(_Section):
+    count: int
+    rows_in_groups: int
+    largest: int
+    largest_rows: int
+    max_group_rows: int
+    giants: int
+    giant_rows: int
+    never_held_out_rows: int
+    never_held_out_share: float
+
+
+class ClassRows(_Section):
+    """A class's labelled rows: in the corpus, in each split, and in each time window."""
+
+    value: str | None
+    rows: dict[str, int]
+
+
+class Balance(_Section):
+    """One column's classes. A distance is half the sum of the differences from the corpus's shares."""
+
+    stratified: bool
+    class_count: int
+    distance: dict[str, float]
+    missing: dict[str, int]
+    missing_examples: dict[str, list[str | None]]
+    single_group_classes: int
+    single_group_examples: list[str | None]
+    #: The commonest classes.
+    classes: list[ClassRows]
+
+
+class Search(_Section):
+    exact: bool
+    cells: int
+    cells_per_row: int
+    search_sketch: int
+    seal_sketch: int
+
+
+class Recall(_Section):
+    """Of the pairs of the rows first drawn, those that were already in one group."""
+
+    value: float | None
+    pairs: int
+    missed_pairs: int
+
+
+class Guarantee(_Section):
+    statement: str
+    seal: Literal["exact", "sample", "none"]
+    threshold: float | None
+    keys: list[str]
+    time_runs_forward: bool
+    sealed_rows: int
+    seal_rounds: int
+    #: With a sampled seal, the upper confidence bound on the share of held-out rows that leak.
+    leaking_share_bound: float | None
+
+
+class Notice(_Section):
+    """A warning. With `--strict`, one that is `unmet` fails the run."""
+
+    code: str
+    message: str
+    remedy: str
+    unmet: bool = False
+
+
+class Report(_Section):
+    """The result of a run. After a dry run, the sections from `sizes` on are empty."""
+
+    format_version: int = FORMAT_VERSION
+    kinsplit_version: str
+    fingerprint: str
+    output: str
+    settings: dict[str, Any]
+    inputs: Inputs
+    plan: Plan
+    sizes: dict[str, Size] = {}
+    #: Excluded rows, by reason.
+    excluded: dict[str, int] = {}
+    groups: Groups | None = None
+    balance: dict[str, Balance] = {}
+    search: Search | None = None
+    recall: Recall | None = None
+    guarantee: Guarantee | None = None
+    warnings: list[Notice] = []
+    #: Seconds in each stage, in the run that finished the job.
+    timings: dict[str, float] = {}

@@ -1,0 +1,1 @@
+"""Storage, the exchange of records between tasks, and Dask."""

@@ -1,0 +1,99 @@
+"""Finding or starting a Dask cluster, and sizing tasks to its workers."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
+
+import dask
+from dask.system import CPU_COUNT
+from distributed import Client, LocalCluster
+from distributed.system import MEMORY_LIMIT
+
+from kinsplit.errors import RetryError, SettingsError
+from kinsplit.job import MIN_WORKER_BYTES, Job
+from kinsplit.runtime.tasks import Budget
+from kinsplit.tuning import Tuning
+
+_WAIT_FOR_WORKERS_S = 120
+#: What a worker uses before it holds any data.
+_IDLE_WORKER_BYTES = 300 * 2**20
+#: Sorting and converting records takes several times their size, and Dask pauses at 80%.
+_OVERHEAD = 10
+_TASK_BYTES = (8 * 2**20, 256 * 2**20)
+
+
+@contextmanager
+def local_client(workers: int | None = None, worker_bytes: int | None = None) -> Iterator[Client]:
+    """A cluster of one-thread processes that listens on loopback only."""
+    usable = int(0.8 * MEMORY_LIMIT)
+    workers = workers or max(1, min(CPU_COUNT, usable // (worker_bytes or 2**30)))
+    # Dask's own allocator setting hands every large array back to the system, and the page
+    # faults of getting the next one then cost as much as the arithmetic.
+    allocator = {"MALLOC_TRIM_THRESHOLD_": 2**26, "MALLOC_MMAP_THRESHOLD_": 2**25}
+    environment = dask.config.get("distributed.nanny.pre-spawn-environ") | allocator
+    settings = {
+        "distributed.nanny.pre-spawn-environ": environment,
+        "distributed.worker.profile.enabled": False,
+    }
+    with (
+        # The nanny writes the workers' variables into this process's environment too.
+        mock.patch.dict(os.environ),
+        dask.config.set(settings),
+        LocalCluster(
+            n_workers=workers,
+            threads_per_worker=1,
+            processes=True,
+            memory_limit=worker_bytes or max(MIN_WORKER_BYTES, usable // workers),
+            host="127.0.0.1",
+            protocol="tcp://",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+            worker_dashboard_address="127.0.0.1:0",
+            silence_logs=logging.ERROR,
+        ) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@contextmanager
+def connect(job: Job, client: Client | None) -> Iterator[Client]:
+    """The caller's client, left open; else one for the job's scheduler; else a local cluster."""
+    wants_local = job.workers or job.worker_memory
+    address = job.scheduler or (None if wants_local else dask.config.get("scheduler-address", None))
+    if client is not None:
+        yield client
+    elif address:
+        try:
+            remote = Client(address, set_as_default=False)
+        except ValueError as error:
+            raise SettingsError(f"--scheduler {address!r}: {error}") from None
+        except OSError:
+            raise RetryError(
+                f"No Dask scheduler answers at {address}. Check --scheduler."
+            ) from None
+        with remote:
+            yield remote
+    else:
+        with local_client(job.workers, job.worker_memory) as local:
+            yield local
+
+
+def budget_for(client: Client, tuning: Tuning) -> Budget:
+    """The budget that fits the worker with the least memory for each thread."""
+    try:
+        client.wait_for_workers(1, timeout=_WAIT_FOR_WORKERS_S)
+    except TimeoutError:
+        raise RetryError(
+            f"No worker joined the cluster within {_WAIT_FOR_WORKERS_S} s. Start one."
+        ) from None
+    workers = client.scheduler_info(n_workers=-1)["workers"].values()
+    free = min(
+        (((w["memory_limit"] or 2**32) - _IDLE_WORKER_BYTES) // w["nthreads"] for w in workers),
+        default=0,
+    )
+    least, most = _TASK_BYTES
+    task_bytes = tuning.task_bytes or min(most, max(least, free // _OVERHEAD))
+    return Budget(task_bytes, max(1, sum(w["nthreads"] for w in workers)), tuning.fan_out)

@@ -1,0 +1,184 @@
+"""Stages: named sets of Dask tasks whose results are kept in the work folder.
+
+Every task writes its files whole, under a name of its own, and its result last. So a task may run
+twice, and a job that is started again skips what is finished.
+"""
+
+import hashlib
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeVar, cast, get_type_hints
+
+from distributed import Client, Future, as_completed
+from pydantic import TypeAdapter
+from pydantic_core import to_json
+
+from kinsplit.errors import KinsplitError
+from kinsplit.runtime import store
+from kinsplit.version import __version__
+
+log = logging.getLogger("kinsplit")
+T = TypeVar("T")
+
+#: Results that one task of a fold combines.
+_FAN_IN = 16
+
+
+class Budget(NamedTuple):
+    """How large tasks may be, and how many run at once. It never changes an answer."""
+
+    task_bytes: int
+    threads: int
+    fan_out: int
+
+    def parts(self, total_bytes: int) -> int:
+        """How many even parts leave each half a task's bytes, and every thread some work."""
+        for_threads = min(4 * self.threads, -(-total_bytes // 2**23))
+        return max(1, for_threads, -(-2 * total_bytes // self.task_bytes))
+
+
+class Progress(NamedTuple):
+    """What a log record's `progress` attribute holds."""
+
+    stage: str
+    step: str
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a task function gets first: a name for its files, and its budget."""
+
+    prefix: str
+    budget: Budget
+
+    def url(self, name: object) -> str:
+        return f"{self.prefix}.{name}"
+
+
+def digest(*values: object) -> str:
+    """A short, stable name for JSON-like values."""
+    return hashlib.sha256(to_json(values)).hexdigest()[:32]
+
+
+@cache
+def _result_format(function: Callable[..., Any]) -> TypeAdapter[Any]:
+    return TypeAdapter(get_type_hints(function)["return"])
+
+
+def _kept(url: str, function: Callable[..., T], *arguments: Any) -> T:
+    """Call the function unless its result is stored. JSON, because scratch is never unpickled."""
+    adapter = _result_format(function)
+    if (stored := store.read_if_present(url)) is not None:
+        return cast("T", adapter.validate_json(stored))
+    result = function(*arguments)
+    store.write(url, adapter.dump_json(result))
+    return result
+
+
+def _guarded(call: Callable[..., Any], *earlier: Any) -> Any:
+    # Raised on a worker, an expected failure would be logged with a traceback and the arguments.
+    for result in earlier:
+        if isinstance(result, Exception):
+            return result
+    try:
+        return call(list(earlier)) if earlier else call()
+    except (KinsplitError, OSError) as error:
+        return error
+
+
+@dataclass
+class Runner:
+    """Runs stages on a cluster, in one work folder."""
+
+    client: Client
+    budget: Budget
+    #: Returns the folder of a stage with the given name, and records that this job uses it.
+    reserve: Callable[[str], str]
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    def run(self, name: str, depends_on: object, build: Callable[..., T], *arguments: Any) -> T:
+        """The result of `build(stage, *arguments)`, reused if `depends_on` is as it was."""
+        folder = self.reserve(f"{name}-{digest(__version__, depends_on)}")
+        # Unfinished tasks were cut to a budget, and fit no other.
+        stage = Stage(name, f"{folder}/{digest(self.budget)[:8]}", self.client, self.budget)
+        with self.timed(name):
+            return _kept(f"{folder}/result.json", build, stage, *arguments)
+
+    @contextmanager
+    def timed(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        seconds = time.perf_counter() - started
+        self.seconds[name] += seconds
+        log.info("%s: done in %.1f s", name, seconds, extra={"seconds": seconds})
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One stage's folder, and the means to run its steps. Each step needs a name of its own."""
+
+    name: str
+    folder: str
+    client: Client
+    budget: Budget
+
+    def map(
+        self, step: str, function: Callable[..., T], jobs: Sequence[tuple[Any, ...]]
+    ) -> list[T]:
+        """Call `function(task, *job)` for each job. Results must be small: the client gets them."""
+        tasks = [Task(f"{self.folder}/{step}/{n}", self.budget) for n in range(len(jobs))]
+        calls = [
+            partial(_kept, task.url("done"), function, task, *job)
+            for task, job in zip(tasks, jobs, strict=True)
+        ]
+        return self._wait(step, self._submit(step, calls))
+
+    def one(self, step: str, function: Callable[..., T], *job: Any) -> T:
+        return self.map(step, function, [job])[0]
+
+    def fold(
+        self,
+        step: str,
+        function: Callable[..., T],
+        jobs: Sequence[tuple[Any, ...]],
+        combine: Callable[[list[T]], T],
+    ) -> T:
+        """Combine `function(*job)` over the jobs on the workers, in a tree of fixed shape."""
+        level = self._submit(step, [partial(function, *job) for job in jobs])
+        while True:
+            level = [
+                self.client.submit(_guarded, combine, *level[n : n + _FAN_IN], pure=False)
+                for n in range(0, len(level), _FAN_IN)
+            ]
+            if len(level) == 1:
+                return cast("T", self._wait(step, level)[0])
+
+    def _submit(self, step: str, calls: Sequence[Callable[[], Any]]) -> list[Future[Any]]:
+        name = f"{self.name}-{step.rpartition('/')[2]}"
+        futures: list[Future[Any]] = self.client.map(_guarded, calls, key=name, pure=False)
+        return futures
+
+    def _wait(self, step: str, futures: list[Future[Any]]) -> list[Any]:
+        results = {}
+        try:
+            self._tell(step, 0, len(futures))
+            for future, result in as_completed(futures, loop=self.client.loop, with_results=True):
+                if future.status == "cancelled" or isinstance(result, Exception):
+                    raise result
+                results[future.key] = result
+                self._tell(step, len(results), len(futures))
+        except BaseException:
+            self.client.cancel(futures)
+            raise
+        return [results[future.key] for future in futures]
+
+    def _tell(self, step: str, done: int, total: int) -> None:
+        progress = Progress(self.name, step.rpartition("/")[2], done, total)
+        log.debug("%s: %s, %d of %d tasks", *progress, extra={"progress": progress})

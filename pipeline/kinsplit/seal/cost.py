@@ -1,0 +1,29 @@
+"""When an exact seal is too dear, and what a sampled one can claim."""
+
+from scipy.special import betaincinv
+
+from kinsplit.errors import SettingsError
+from kinsplit.job import Job
+
+#: The exact seal is refused only past both. Up to the first it is linear in the corpus.
+MAX_HELD_OUT_ROWS = 250_000
+MAX_COMPARISONS = 10**13
+
+
+def check(job: Job, held_out_rows: int, rows: int) -> None:
+    comparisons = held_out_rows * rows
+    is_dear = held_out_rows > MAX_HELD_OUT_ROWS and comparisons > MAX_COMPARISONS
+    if is_dear and job.has_vectors and job.seal == "exact":
+        raise SettingsError(
+            f"Sealing {held_out_rows:,} held-out rows against {rows:,} takes {comparisons:.1e} "
+            f"comparisons, and the limit is {MAX_COMPARISONS:.0e}. Hold out at most "
+            f"{MAX_HELD_OUT_ROWS:,} rows, pay for it with --seal exact-any-cost, or accept a "
+            "confidence bound with --seal sample."
+        )
+
+
+def leak_bound(sampled: int, leaking: int, confidence: float) -> float:
+    """The one-sided Clopper-Pearson bound on the share of rows that leak."""
+    if leaking >= sampled:
+        return 1.0
+    return float(betaincinv(leaking + 1, sampled - leaking, confidence))

@@ -1,0 +1,1 @@
+"""Finding pairs of similar vectors."""

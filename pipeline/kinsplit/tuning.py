@@ -1,0 +1,27 @@
+"""The method's internal sizes. Users never set them; tests shrink them to reach the large paths."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Tuning:
+    #: Rows in a block. None derives it from the corpus's row count.
+    block_rows: int | None = None
+    #: Bytes of records that one task loads at once. None derives it from the workers' memory.
+    task_bytes: int | None = None
+    #: The most byte ranges that one exchanged object is cut into.
+    fan_out: int = 256
+    #: A corpus up to this size is one cell, and so is searched exactly.
+    exact_rows: int = 50_000
+    #: Rows nearest to each cell, on average.
+    cell_rows: int = 1_000
+    #: Above this many cells they form two levels.
+    flat_cells: int = 1_024
+    #: Principal coordinates in a sketch. None measures the cheapest length on the sample.
+    sketch_length: int | None = None
+    #: Rows of candidate groups that may meet in one task.
+    pool_rows: int = 1_000_000
+    #: The pool is large enough for this many of the largest eligible groups.
+    pool_groups: int = 2_000
+    #: Held-out rows that `--seal sample` compares with the corpus.
+    seal_sample_rows: int = 20_000
