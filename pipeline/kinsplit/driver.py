@@ -28,6 +28,7 @@ from kinsplit.reading.listing import Listing, list_shards
 from kinsplit.reading.rows import read_rows
 from kinsplit.report import Report
 from kinsplit.runtime import cluster, store
+from kinsplit.runtime.exchange import Parcel
 from kinsplit.runtime.tasks import Runner, digest
 from kinsplit.runtime.work import Work
 from kinsplit.seal import rounds
@@ -125,14 +126,14 @@ def _link(runner: Runner, job: Job, tuning: Tuning, corpus: Corpus, listing: Lis
     files = runner.run("rows", key, read_rows, job, corpus)
     links = runner.run("keys", key, link_keys, files) if job.group_by else []
     fitted, blocks = None, []
-    bad_rows = [[] for _ in files]
+    bad_rows: list[list[Parcel]] = [[] for _ in files]
     if job.threshold is not None:
         embedded = digest(ids, job.embedding_column)
         matrices = [shard.matrix for shard in corpus.shards if shard.matrix]
         if column := job.embedding_column:
             matrices = runner.run("vectors", embedded, vectors.copy_column, corpus, column)
         blocks = vectors.by_block(corpus, matrices)
-        searched = digest(embedded, job.threshold, job.cells_per_row)
+        searched = digest(embedded, job.threshold, job.search_recall)
         sample_from = list(zip(files, blocks, strict=True))
         fitted = runner.run("fit", searched, fit, job, corpus.rows, sample_from, tuning)
         route_from = list(zip(corpus.blocks, blocks, strict=True))

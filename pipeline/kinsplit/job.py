@@ -1,4 +1,4 @@
-"""Every setting, declared once: the flags, the job file's keys and `Job`'s arguments come from here."""
+"""Every setting, declared once, for the flags, the job file and `Job` alike."""
 
 import difflib
 import re
@@ -14,7 +14,10 @@ from pydantic import (
     ConfigDict,
     Field,
     StringConstraints,
+    TypeAdapter,
     ValidationError,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -40,8 +43,9 @@ def _quantity(text: str, units: Mapping[str, int], examples: str) -> float:
 def _duration(value: object) -> timedelta:
     if value in (0, "0"):
         return timedelta()
-    if isinstance(value, timedelta):
-        seconds = value.total_seconds()
+    if isinstance(value, timedelta) or str(value).startswith("P"):
+        # A report spells its durations as ISO 8601 does.
+        seconds = TypeAdapter(timedelta).validate_python(value).total_seconds()
     else:
         seconds = _quantity(str(value), _SECONDS, "90s, 30min, 12h, 7d or 2w")
     if not 0 <= seconds <= 100 * 366 * _SECONDS["d"]:
@@ -130,11 +134,11 @@ class Job(BaseModel):
     group_by: Annotated[
         Keys, _about("Groups", "KEY", "A column, or several joined by +, whose values tie rows.")
     ] = ()
-    cells_per_row: Annotated[
-        int | None,
-        Field(ge=1, le=16),
-        _about("Groups", "N", "Cells in which each row is searched. Default: from a sample."),
-    ] = None
+    search_recall: Annotated[
+        float,
+        Field(gt=0, le=1),
+        _about("Groups", "SHARE", "The search's aim for pairs right at the threshold."),
+    ] = 0.99
     seal: Annotated[
         Literal["exact", "exact-any-cost", "sample"],
         _about("Groups", "", "Which held-out rows are compared with the whole corpus."),
@@ -287,6 +291,16 @@ class Job(BaseModel):
             settings["seal"] = "exact"
         return settings
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_true_as_a_number(cls, value: object, info: ValidationInfo) -> object:
+        if (
+            isinstance(value, bool)
+            and cls.model_fields[str(info.field_name)].annotation is not bool
+        ):
+            raise ValueError("give a value, not true or false")
+        return value
+
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         for first, second in (
@@ -303,7 +317,7 @@ class Job(BaseModel):
                 "--threshold is required with embeddings: the least cosine at which two images "
                 "are near-duplicates. It depends on the embedding model; 0.9 suits DINOv2."
             )
-        for name in ("threshold", "cells_per_row"):
+        for name in ("threshold", "search_recall"):
             if self._is_set(name) and not self.has_vectors:
                 raise ValueError(f"{flag(name)} needs --embeddings or --embedding-column.")
         for name in ("validation_from", "test_from", "gap", "hold_out_old_groups", "undated"):

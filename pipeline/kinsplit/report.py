@@ -66,7 +66,7 @@ class ClassRows(_Section):
 
 
 class Balance(_Section):
-    """One column's classes. A distance is half the sum of the differences from the corpus's shares."""
+    """One column's classes. Distances are total variation from the corpus's shares."""
 
     stratified: bool
     class_count: int
@@ -82,7 +82,7 @@ class Balance(_Section):
 class Search(_Section):
     exact: bool
     cells: int
-    cells_per_row: int
+    cells_per_row: float
     search_sketch: int
     seal_sketch: int
 

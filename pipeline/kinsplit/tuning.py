@@ -15,6 +15,8 @@ class Tuning:
     exact_rows: int = 50_000
     #: Rows nearest to each cell, on average.
     cell_rows: int = 1_000
+    #: No row is searched in more cells than this.
+    most_cells_per_row: int = 8
     #: Above this many cells they form two levels.
     flat_cells: int = 1_024
     #: Principal coordinates in a sketch. None measures the cheapest length on the sample.

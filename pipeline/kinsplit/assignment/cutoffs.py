@@ -14,7 +14,7 @@ def _sum_before(keys: Array, weights: Array) -> Array:
     """For each item, the weight of the earlier items with the same key."""
     order = np.argsort(keys, kind="stable")
     before = np.cumsum(weights[order]) - weights[order]
-    result = np.empty_like(before)
+    result: Array = np.empty_like(before)
     result[order] = before - before[run_heads(keys[order])]
     return result
 

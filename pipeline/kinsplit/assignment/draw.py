@@ -95,11 +95,15 @@ def draw(pool: Pool, goal: Goal, shares: Shares, earlier: Ints) -> Ints:
     if not len(pool.group):
         return pool.group
     state = _Draw(pool, goal, shares)
-    order = state.order()
-    groups = Swappable(pool.rows[order], pool.classes[order])
     target, ceiling = goal.target - pool.bulk_rows, goal.ceiling - pool.bulk_rows
-
-    taken = _nearest(groups.rows, find(earlier, pool.group[order])[1], target)
+    order = state.order()
+    taken = _nearest(pool.rows[order], np.zeros(len(order), bool), target)
+    # With the plain draw moved to the end, groups are added from the front and given back from the
+    # back. Otherwise those swapped out, which are often large, would be the first to return.
+    order, taken = (np.roll(values, -int(taken.sum())) for values in (order, taken))
+    groups = Swappable(pool.rows[order], pool.classes[order])
+    if len(earlier):
+        taken = _nearest(groups.rows, find(earlier, pool.group[order])[1], target)
     if shares.columns:
         total = int(groups.rows[taken].sum())
         slack = max(abs(total - target), int(_SLACK * target))

@@ -50,7 +50,7 @@ class Picker:
         else:
             most = need.target(seen.largest, seen.largest**2)
             last = timeline.reaching(cutoffs.WINDOW_FACTOR * most)
-            need = need.at_most(int(seen.rows * _part(need, later, seen)))
+            need = need.at_most(math.ceil(seen.rows * _part(need, later, seen)))
         floor = widest.start if is_given else int(timeline.times[last])
         below = min(1, self._pool_rows(seen) / timeline.rows[last])
         grid = timeline.times[last::-1] if with_old else None

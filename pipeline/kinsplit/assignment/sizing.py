@@ -3,13 +3,15 @@
 import math
 from collections.abc import Mapping
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from kinsplit.arrays import Array
 from kinsplit.errors import UnsplittableError
 from kinsplit.job import Job
 
+Number = TypeVar("Number", float, Array)
 _LEAST_GROUP_LIMIT = 100
 
 
@@ -27,8 +29,8 @@ def half_width(job: Job, effective_rows: float) -> float:
     return math.sqrt(_z_squared_variance(job) / effective_rows)
 
 
-def design_effect(rows: float, squares: float, correlation: float) -> float:
-    """1 + (Σm²/Σm - 1) rho, for groups of m rows. Arrays work too."""
+def design_effect(rows: Number, squares: Number, correlation: float) -> Number:
+    """1 + (Σm²/Σm - 1) rho, for groups of m rows."""
     return 1 + (squares / rows - 1) * correlation
 
 

@@ -102,7 +102,7 @@ def _leave_enough_to_train(
     most_rows = max(need.rows for need in needs.values())
     while most_rows > 1:
         jobs = [(block, result) for block in picker.blocks]
-        train: int = picker.stage.fold("train", _train_rows, jobs, sum)
+        train = picker.stage.fold("train", _train_rows, jobs, lambda parts: sum(parts))
         held = [pick.rows for pick in result.picks]
         if not max(held) or (min(held) and train >= max(held)):
             break

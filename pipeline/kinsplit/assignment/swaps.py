@@ -82,4 +82,4 @@ def _independent(change: csr_array, out: Ints, into: Ints) -> Mask:
     swap = np.concatenate([np.repeat(number, np.diff(change.indptr)), number, number])
     touched = np.concatenate([-1 - change.indices, out, into])
     order = np.lexsort((swap, touched))
-    return np.bincount(np.delete(swap[order], run_starts(touched[order])), None, len(out)) == 0
+    return ~np.isin(number, np.delete(swap[order], run_starts(touched[order])))

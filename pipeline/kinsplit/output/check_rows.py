@@ -4,6 +4,7 @@ It uses none of the rules that wrote them. What spans blocks is sent on to `chec
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -127,5 +128,5 @@ def _read_back(
 def check_time(times: dict[str, tuple[int, int]], gap: int) -> None:
     """Each split must end before the next begins, by more than the gap."""
     present = [name for name in SPLITS if name in times]
-    for earlier, later in zip(present, present[1:], strict=False):
+    for earlier, later in pairwise(present):
         require(times[earlier][1] + gap < times[later][0], f"{earlier} is not all before {later}")

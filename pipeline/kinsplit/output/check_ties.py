@@ -135,7 +135,7 @@ def _by_group(shares: Records) -> tuple[Records, Ints]:
 def _one_group_each(values: Records) -> Records:
     first = first_with_value(values)
     require((values["group"] == values["group"][first]).all(), "a key's value is in two groups")
-    return values[first == np.arange(len(first))]
+    return values.compress(first == np.arange(len(first)))
 
 
 class GroupSums(NamedTuple):
@@ -168,4 +168,4 @@ def check_values(task: Task, parcels: Sequence[Parcel]) -> int:
 def checked_links(ends: Records, groups: Ints, start: int) -> Records:
     """The forest's links among those whose second row is in the block that begins at `start`."""
     require((ends["group"] == groups[ends["link"]["b"] - start]).all(), "a link joins two groups")
-    return ends[ends["in_forest"]]
+    return ends.compress(ends["in_forest"])

@@ -137,7 +137,7 @@ def release(output: str) -> None:
 
 
 def finish(output: str, report: Report, files: list[Written]) -> Report:
-    """Write the report, then `_SUCCESS`. If another driver of the job came first, its report stands."""
+    """Write the report, then `_SUCCESS`. If another driver came first, its report stands."""
     url = f"{output}/{REPORT}"
     data = store.create(url, report.model_dump_json(indent=2).encode() + b"\n")
     files = [*sorted(files, key=lambda file: file.path), written(REPORT, data)]

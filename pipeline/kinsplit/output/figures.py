@@ -28,7 +28,7 @@ def planned(job: Job, corpus: Corpus, claim: Claim, tuning: Tuning) -> Report:
     held_out = sum(need.target(1, 1) for need in sizing.needs(job, rows).values())
     cost.check(job, held_out, rows)
     cells = cell_count(rows, tuning) * job.has_vectors
-    copies = min(cells, job.cells_per_row or _USUAL_CELLS_PER_ROW)
+    copies = min(cells, _USUAL_CELLS_PER_ROW)
     sealed = min(held_out, tuning.seal_sample_rows) if job.seal == "sample" else held_out
     vector_bytes = corpus.width * int(corpus.vector_dtype[2:])
     stored_copies = copies + bool(job.embedding_column)
@@ -70,7 +70,7 @@ def results(job: Job, fit: Fit | None, sealed: Sealed, published: Published) -> 
         sections["search"] = Search(
             exact=fit.cells == 1,
             cells=fit.cells,
-            cells_per_row=fit.cells_per_row,
+            cells_per_row=round(fit.cells_per_row, 2),
             search_sketch=fit.search_sketch,
             seal_sketch=fit.seal_sketch,
         )
@@ -128,7 +128,8 @@ def _guarantee(job: Job, sealed: Sealed) -> Guarantee:
         bound = cost.leak_bound(first.rows, first.leaking_rows, job.confidence)
         claims.append(
             f"Only {first.rows:,} sampled held-out rows were compared with every row: with "
-            f"{100 * job.confidence:g}% confidence, at most {bound:.3%} of held-out rows have {pair}."
+            f"{100 * job.confidence:g}% confidence, at most {bound:.3%} of held-out rows "
+            f"have {pair}."
         )
     ties = ["group", *(f"value of {key!r}" for key in job.group_by)]
     claims.append(f"No {' and no '.join(ties)} is in two splits.")

@@ -74,11 +74,11 @@ def _sizes(job: Job, report: Report, picks: Sequence[Pick]) -> Iterator[Notice]:
         effective = size.effective_rows or 0
         if need.effective and effective < need.effective * (1 - 1e-9):
             short.setdefault(pick.limit, []).append(
-                f"{pick.name} reaches a half-width of {size.half_width:.3g}, not {job.half_width:g} "
-                f"({math.floor(effective):,} of {need.effective:,} effective rows)"
+                f"{pick.name} reaches a half-width of {size.half_width:.3g}, not "
+                f"{job.half_width:g} ({math.floor(effective):,} of {need.effective:,} effective)"
             )
         elif not need.effective and abs(size.rows - need.rows) > _MOST_SIZE_ERROR * need.rows:
-            limit = "coarse" if pick.limit == "cap" else pick.limit
+            limit: str = "coarse" if pick.limit == "cap" else pick.limit
             short.setdefault(limit, []).append(
                 f"{pick.name} has {size.rows:,} rows, not {need.rows:,}"
             )
@@ -101,7 +101,7 @@ def _sizes(job: Job, report: Report, picks: Sequence[Pick]) -> Iterator[Notice]:
     if surplus > held:
         yield Notice(
             code="surplus",
-            message=f"{surplus:,} rows in the held-out windows are unused, beside {held:,} held out.",
+            message=f"{surplus:,} rows in the held-out windows are unused, and {held:,} used.",
             remedy=f"To use them, {_EXCLUSION_REMEDIES['surplus']}.",
         )
     if job.time and report.sizes["train"].rows < max((pick.rows for pick in picks), default=0):
@@ -147,19 +147,19 @@ def _groups(job: Job, report: Report) -> Iterator[Notice]:
     else:
         yield Notice(
             code="kept_in_train",
-            message=f"{never}: train keeps a group of each class, and one with a quarter of the rows.",
+            message=f"{never}: train keeps a group of each class, and any dominant one.",
             remedy="Add groups, or pass --no-stratify if train need not have every class.",
         )
 
 
 def _search(job: Job, report: Report) -> Iterator[Notice]:
-    recall, search = report.recall, report.search
-    if search and recall and recall.value is not None and recall.value < _LEAST_RECALL:
+    recall = report.recall
+    if recall and recall.value is not None and recall.value < _LEAST_RECALL:
         yield Notice(
             code="low_recall",
             message=f"The search found {recall.value:.1%} of the held-out rows' pairs. The seal "
             "repairs what it checks, but groups within train are less complete.",
-            remedy=f"Raise --cells-per-row from {search.cells_per_row}.",
+            remedy=f"Raise --search-recall from {job.search_recall:g}.",
         )
 
 

@@ -1,4 +1,4 @@
-"""The publish stage: write the manifests and links, and check promises 1 to 3 on what was written."""
+"""The publish stage: write the manifests and links, read them back and check them."""
 
 from collections import Counter
 from typing import NamedTuple

@@ -42,6 +42,8 @@ def write(
 
 def combine(tables: list[pa.Table]) -> pa.Table:
     table = pa.concat_tables(tables)
+    # Tables that came over the network are unaligned, which Arrow's grouping complains of.
+    table = table.take(np.arange(len(table)))
     names = table.column_names[len(_KEYS) :]
     how = [(name, _EXTREMES.get(name, "sum")) for name in names]
     summed = table.group_by(_KEYS, use_threads=False).aggregate(how)

@@ -55,7 +55,7 @@ def read_header(file: File) -> Matrix:
         return Matrix(file.url, 0, "<f2", 0, 0)
     if len(shape) != 2 or min(shape) < 1:
         raise InputError(
-            f"{file.url} has shape {shape}. Save one vector for each row, shaped (rows, dimensions)."
+            f"{file.url} has shape {shape}. Save one vector a row, shaped (rows, dimensions)."
         )
     if dtype.kind not in "fiu" or dtype.itemsize > 8:
         raise InputError(f"{file.url} holds values of type {dtype}. Save the vectors as floats.")

@@ -64,7 +64,7 @@ class Scan(NamedTuple):
 
 
 def read_rows(stage: Stage, job: Job, corpus: Corpus) -> list[RowFiles]:
-    """Each block's files. Raises `InputError` on a missing or repeated id, or an unreadable time."""
+    """Each block's files. Raises `InputError` on a missing or repeated id, or a bad time."""
     budget = stage.budget
     ids = Exchange(HASHED, budget.parts(corpus.rows * HASHED.itemsize), budget.fan_out)
     scan = Scan(job, corpus.id_type, corpus.label_type, ids)
@@ -180,7 +180,7 @@ def _repeated_id(job: Job, corpus: Corpus, positions: tuple[int, int]) -> InputE
     (first, first_row), (second, second_row) = map(corpus.locate, positions)
     [batch] = parquet.read_batches(first.url, [job.id], first_row, first_row + 1)
     return InputError(
-        f"The id {batch[0][0].as_py()!r} is in both {first.url}, row {first_row}, and {second.url}, "
-        f"row {second_row}. Remove the repeat, name a unique column with --id, or pass "
-        "--positional-ids."
+        f"The id {batch[0][0].as_py()!r} is in both {first.url}, row {first_row}, and "
+        f"{second.url}, row {second_row}. Remove the repeat, name a unique column with --id, or "
+        "pass --positional-ids."
     )

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from kinsplit.arrays import Array, Floats, Ints, run_starts
+from kinsplit.arrays import Array, Floats, Ints, run_heads, run_starts
 from kinsplit.search import cosine
 from kinsplit.search.cosine import Singles
 
-#: Principal coordinates that cells are fitted on. More gained no recall on real embeddings.
-DIMENSIONS = 64
+#: Principal coordinates that cells are fitted on. More gain little recall for their cost.
+DIMENSIONS = 128
 _LEVELS = 127
 _CENTROID_NORM = 4096
 _ITERATIONS = 8
@@ -46,27 +46,68 @@ def project(stored: Array, projection: Singles) -> Singles:
     return points
 
 
-def _best(scores: Singles, count: int) -> tuple[Ints, Singles]:
-    """The columns and values of each row's highest scores, which are struck out. First ties win."""
-    rows = np.arange(len(scores))
-    columns = np.empty((len(scores), count), np.int64)
-    values = np.empty((len(scores), count), np.float32)
-    for rank in range(count):
-        columns[:, rank] = top = scores.argmax(axis=1)
-        values[:, rank] = scores[rows, top]
-        scores[rows, top] = -np.inf
-    return columns, values
-
-
-def nearest(points: Singles, centroids: Singles, count: int) -> tuple[Ints, Singles]:
-    """The `count` nearest centroids of each point, nearest first, and their scores."""
+def _slices(points: Singles, centroids: Singles) -> list[slice]:
     step = max(64, _SCORES_AT_ONCE // len(centroids))
-    found = [
-        _best(points[start : start + step] @ centroids.T, count)
-        for start in range(0, max(1, len(points)), step)
-    ]
-    columns, values = map(np.concatenate, zip(*found, strict=True))
-    return columns, values
+    return [slice(start, start + step) for start in range(0, max(1, len(points)), step)]
+
+
+def nearest(points: Singles, centroids: Singles) -> Ints:
+    """The nearest centroid of each point. The first of equals wins."""
+    parts = _slices(points, centroids)
+    return np.concatenate([(points[part] @ centroids.T).argmax(axis=1) for part in parts])
+
+
+class Reach(NamedTuple):
+    """A row goes to each cell whose cosine with it is within `margin` of the best, up to `most`."""
+
+    margin: float
+    most: int
+
+
+_PARENT_REACH = Reach(0.15, 6)
+
+
+class Routes(NamedTuple):
+    """Row `row[i]` goes to `cell[i]`, whose cosine with it is `gap[i]` below its best cell's."""
+
+    row: Ints
+    cell: Ints
+    score: Singles
+    gap: Floats
+
+
+def _units(points: Singles) -> Floats:
+    """The score of a cosine of one, for each point."""
+    squares = np.maximum(np.vecdot(points, points).astype(np.float64), 1)
+    result: Floats = _CENTROID_NORM * np.sqrt(squares)
+    return result
+
+
+def _trimmed(row: Ints, cell: Ints, score: Singles, units: Floats, reach: Reach) -> Routes:
+    """The routes within reach, by row and then nearest first."""
+    # Scores are whole numbers below 2**24 in size, so one key sorts by both.
+    order = np.argsort((row << 26) - score.astype(np.int64), kind="stable")
+    row, cell, score = row[order], cell[order], score[order]
+    heads = run_heads(row)
+    gap = (score[heads] - score) / units[row]
+    kept = (gap <= reach.margin) & (np.arange(len(row)) - heads < reach.most)
+    return Routes(row[kept], cell[kept], score[kept], gap[kept])
+
+
+def _within(points: Singles, centroids: Singles, reach: Reach) -> Routes:
+    units, found = _units(points), []
+    slack = np.ceil(reach.margin * units).astype(np.float32) + 1
+    for part in _slices(points, centroids):
+        scores = points[part] @ centroids.T
+        least = scores.max(axis=1) - slack[part]
+        close = np.flatnonzero(scores >= least[:, None])
+        if len(close) > 4 * reach.most * len(scores):
+            least = np.maximum(least, np.partition(scores, -reach.most, axis=1)[:, -reach.most])
+            close = np.flatnonzero(scores >= least[:, None])
+        row, cell = np.divmod(close, len(centroids))
+        found.append((row + part.start, cell, scores.ravel()[close]))
+    row, cell, score = map(np.concatenate, zip(*found, strict=True))
+    return _trimmed(row, cell, score, units, reach)
 
 
 def _as_centroids(sums: Floats) -> Singles:
@@ -82,9 +123,9 @@ def k_means(points: Singles, cells: int) -> Singles:
     centroids = _as_centroids(head[distinct[:cells]].astype(np.float64))
     exact, columns = points.astype(np.float64), np.arange(len(points))
     for _ in range(_ITERATIONS):
-        cell = nearest(points, centroids, 1)[0][:, 0]
+        cell = nearest(points, centroids)
         members = csr_array((np.ones(len(points)), (cell, columns)))
-        centroids = _as_centroids((members @ exact)[np.unique(cell)])
+        centroids = _as_centroids(np.asarray(members @ exact)[np.unique(cell)])
     return centroids
 
 
@@ -96,24 +137,19 @@ class Cells(NamedTuple):
     #: The first centroid of each parent, then their number.
     starts: Ints
 
-    def route(self, points: Singles, count: int) -> Ints:
-        """Each point's nearest cells, as (points, count), with -1 where there are too few."""
-        probes = min(count + 1, len(self.parents))
-        parents = nearest(points, self.parents.astype(np.float32), probes)[0].ravel()
-        cells = np.full((len(parents), count), -1)
-        scores = np.full((len(parents), count), -np.inf, np.float32)
-        order = np.argsort(parents, kind="stable")
-        for own in np.split(order, run_starts(parents[order]))[1:]:
-            first, end = self.starts[parents[own[0]] :][:2]
-            if found := min(count, end - first):
-                children = self.centroids[first:end].astype(np.float32)
-                child, scores[own, :found] = nearest(points[own // probes], children, found)
-                cells[own, :found] = first + child
-        shape = (len(points), probes * count)
-        best, best_scores = _best(scores.reshape(shape), count)
-        return np.where(
-            best_scores > -np.inf, np.take_along_axis(cells.reshape(shape), best, 1), -1
-        )
+    def route(self, points: Singles, reach: Reach) -> Routes:
+        """The cells within reach of each point, among the children of its nearest parents."""
+        if len(self.parents) == 1 or not len(points):
+            return _within(points, self.centroids.astype(np.float32), reach)
+        above = _within(points, self.parents.astype(np.float32), _PARENT_REACH)
+        order, found = np.argsort(above.cell, kind="stable"), []
+        for own in np.split(order, run_starts(above.cell[order]))[1:]:
+            first, end = self.starts[above.cell[own[0]] :][:2]
+            rows = above.row[own]
+            below = _within(points[rows], self.centroids[first:end].astype(np.float32), reach)
+            found.append((rows[below.row], first + below.cell, below.score))
+        row, cell, score = map(np.concatenate, zip(*found, strict=True))
+        return _trimmed(row, cell, score, _units(points), reach)
 
 
 def from_children(parents: Array, children: list[Array]) -> Cells:

@@ -14,8 +14,8 @@ from kinsplit.reading.vectors import Vectors
 from kinsplit.runtime import exchange, store
 from kinsplit.runtime.exchange import BUCKET, Exchange, Parcel, Spill
 from kinsplit.runtime.tasks import Stage, Task
-from kinsplit.search import cells, cosine, probes, sketch
-from kinsplit.search.cells import Cells
+from kinsplit.search import cells, cosine, margin, sketch
+from kinsplit.search.cells import Cells, Reach
 from kinsplit.search.cosine import Singles
 from kinsplit.tuning import Tuning
 
@@ -32,7 +32,8 @@ class Fit(NamedTuple):
     basis_url: str
     cells_url: str
     cells: int
-    cells_per_row: int
+    reach: Reach
+    cells_per_row: float
     search_sketch: int
     seal_sketch: int
 
@@ -66,7 +67,7 @@ class _Sample(NamedTuple):
 
     dtype: np.dtype[Any]
     share: float
-    #: The part of it that the basis and the parents are fitted on.
+    #: The part that the basis is fitted on and the cells are tried on. The rest fits the cells.
     basis_share: float
     cells: int
     parents: int
@@ -83,24 +84,25 @@ def fit(
     count = cell_count(rows, tuning)
     parents = 1 if count <= tuning.flat_cells else math.isqrt(4 * count)
     basis_rows = min(max(_BASIS_SAMPLE[0], 16 * parents), _BASIS_SAMPLE[1] // vectors.width)
+    basis_rows = min(basis_rows, rows // 2 + 1)
     sample = _Sample(
         dtype=np.dtype([("tag", np.int64), vectors.field]),
-        share=max(basis_rows, _SAMPLE_PER_CELL * count) / rows,
+        share=(basis_rows + _SAMPLE_PER_CELL * count) / rows,
         basis_share=basis_rows / rows,
         cells=count,
         parents=parents,
     )
     drawn = stage.map("sample", _draw, [(*block, sample) for block in blocks])
-    small, whole = (exchange.flatten(side) for side in zip(*drawn, strict=True))
+    small, rest = (exchange.flatten(side) for side in zip(*drawn, strict=True))
     basis_url = stage.one("basis", _fit_basis, small, sample)
 
     point = np.dtype([("tag", np.int64), ("point", np.int8, cells.DIMENSIONS), BUCKET])
     by_parent = Exchange(point, parents, stage.budget.fan_out)
     batch_rows = stage.budget.task_bytes // sample.dtype.itemsize
-    jobs = [(batch, sample, basis_url, by_parent) for batch in exchange.batches(whole, batch_rows)]
+    jobs = [(batch, sample, basis_url, by_parent) for batch in exchange.batches(rest, batch_rows)]
     spills = exchange.flatten(stage.map("project", _project, jobs))
     parcels = by_parent.deliver(stage, "points", spills)
-    per_point = count / max(1, exchange.count(whole))
+    per_point = count / max(1, exchange.count(rest))
     children = stage.map("cells", _fit_cells, [(own, point, per_point) for own in parcels])
     return stage.one("choose", _choose, job, small, sample, basis_url, children, tuning)
 
@@ -110,19 +112,18 @@ def _draw(
 ) -> tuple[list[Parcel], list[Parcel]]:
     tags = files.load()["tag"]
     rows = np.flatnonzero(tags < sample.share * 2.0**63)
-    small, whole = [], []
+    small, rest = [], []
     step = max(1, task.budget.task_bytes // sample.dtype.itemsize)
     for start in range(0, len(rows), step):
         part = rows[start : start + step]
         stored = vectors.take(part)
         drawn = records(sample.dtype, tag=tags[part], vector=stored)[cosine.usable(stored)]
         drawn = drawn[np.argsort(drawn["tag"])]
+        cut = int(np.sum(drawn["tag"] < sample.basis_share * 2.0**63))
         for parcel in exchange.put(task.url(start), drawn):
-            whole.append(parcel)
-            small.append(
-                parcel._replace(stop=int(np.sum(drawn["tag"] < sample.basis_share * 2**63)))
-            )
-    return small, whole
+            small.append(parcel._replace(stop=cut))
+            rest.append(parcel._replace(start=cut))
+    return small, rest
 
 
 def _in_tag_order(parcels: Sequence[Parcel], dtype: np.dtype[Any]) -> Records:
@@ -148,7 +149,7 @@ def _project(
 ) -> list[Spill]:
     drawn, fitted = exchange.load(parcels, sample.dtype), _read(basis_url)
     points = cells.project(drawn["vector"], cells.whole_projection(fitted["basis"]))
-    parent = cells.nearest(points, fitted["parents"], 1)[0][:, 0]
+    parent = cells.nearest(points, fitted["parents"])
     sent = records(by_parent.dtype, tag=drawn["tag"], bucket=parent)
     sent["point"][:, : points.shape[1]] = points
     return by_parent.send(task.url("points"), sent)
@@ -181,10 +182,12 @@ def _choose(
         for own in children[: len(parents)]
     ]
     tree = cells.from_children(parents, centroids if any(children) else [parents])
-    per_row = job.cells_per_row or probes.cells_per_row(stored, projection, tree, job.threshold)
+    reach, per_row = margin.least_reach(
+        stored, projection, tree, job.threshold, job.search_recall, tuning.most_cells_per_row
+    )
 
     # The seal compares unrelated rows, and the search rows of one cell, which prune less well.
-    cell = tree.route(cells.project(stored, projection), 1)[:, 0]
+    cell = tree.route(cells.project(stored, projection), Reach(0, 1)).cell
     basis = fitted["basis"].astype(np.float32)
     lengths = [
         sketch.cheapest_length(stored, sets, basis, job.threshold)
@@ -194,4 +197,4 @@ def _choose(
     ]
     count = len(tree.centroids)
     cells_url = _write(task.url("npz"), **tree._asdict())
-    return Fit(basis_url, cells_url, count, min(count, per_row), *lengths)
+    return Fit(basis_url, cells_url, count, reach, per_row, *lengths)

@@ -62,7 +62,7 @@ def principal_basis(sample: Array) -> Floats:
         directions = np.linalg.eigh(x.T @ x)[1][:, ::-1]
     else:
         directions = np.linalg.svd(x, full_matrices=False)[2].T
-    directions = directions[:, : LENGTHS[-1]]
+    directions = directions[:, : LENGTHS[-1] + 1]
     peaks = np.take_along_axis(directions, np.abs(directions).argmax(axis=0)[None], axis=0)
     result: Floats = directions * np.sign(peaks)
     return result

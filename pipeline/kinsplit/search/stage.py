@@ -32,7 +32,7 @@ def search(
     budget = stage.budget
     last, vectors = blocks[-1]
     dtype = np.dtype([("position", np.int64), ("cell", np.int32), BUCKET, vectors.field])
-    buckets = min(fit.cells, budget.parts(last.stop * fit.cells_per_row * dtype.itemsize))
+    buckets = min(fit.cells, budget.parts(int(last.stop * fit.cells_per_row) * dtype.itemsize))
     by_cell = Exchange(dtype, buckets, budget.fan_out)
     routed = stage.map("route", _route, [(*block, fit, by_cell) for block in blocks])
     spills, copies, bad_rows = zip(*routed, strict=True)
@@ -55,7 +55,7 @@ def _route(
 ) -> tuple[list[Spill], list[Parcel], list[Parcel]]:
     tree, projection = fit.tree(), fit.projection()
     spills, copies, bad_rows = [], [], []
-    chunk_rows = task.budget.task_bytes // (fit.cells_per_row * by_cell.dtype.itemsize)
+    chunk_rows = int(task.budget.task_bytes / (fit.cells_per_row * by_cell.dtype.itemsize))
     for start, stored in vectors.chunks(chunk_rows):
         usable, first = cosine.usable(stored), clumps.first_identical(stored)
         is_copy = first != np.arange(len(first))
@@ -65,8 +65,8 @@ def _route(
         copies.append(forest.pair_links(origin + first[copy], origin + copy, 1.0))
         rows = np.flatnonzero(usable & ~is_copy)
         points = cells.project(stored if len(rows) == len(stored) else stored[rows], projection)
-        cell = tree.route(points, fit.cells_per_row).ravel()
-        rows, cell = np.repeat(rows, fit.cells_per_row)[cell >= 0], cell[cell >= 0]
+        routes = tree.route(points, fit.reach)
+        rows, cell = rows[routes.row], routes.cell
         # Built in bucket order, the records need no second copy to be sent.
         order = np.argsort(cell % by_cell.buckets, kind="stable")
         rows, cell = rows[order], cell[order]

@@ -1,0 +1,79 @@
+"""A small made-up corpus of photographs, reposted copies and videos."""
+
+import io
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from kinsplit.arrays import Array, Floats
+from kinsplit.errors import OutputTakenError
+from kinsplit.runtime import store
+
+_PHOTOS, _COPIES, _VIDEOS, _FRAMES = 18_000, 6_000, 1_000, 6
+_WIDTH, _SHARDS = 96, 4
+_SPECIES = {"deer": 0.35, "fox": 0.25, "boar": 0.2, "badger": 0.15, "lynx": 0.05}
+_DAY_S = 86_400
+
+
+class DemoCorpus(NamedTuple):
+    table: pa.Table
+    vectors: Array
+    #: Each row's video, or -1.
+    video: Array
+
+
+def _unit(x: Floats) -> Floats:
+    result: Floats = x / np.linalg.norm(x, axis=1, keepdims=True)
+    return result
+
+
+def make() -> DemoCorpus:
+    rng = np.random.default_rng(0)
+
+    def noise(rows: int) -> Floats:
+        return _unit(rng.standard_normal((rows, _WIDTH)) / np.sqrt(np.arange(_WIDTH) + 8))
+
+    scenes = _PHOTOS + _VIDEOS
+    species = rng.choice(len(_SPECIES), scenes, p=list(_SPECIES.values()))
+    looks = _unit(0.6 * noise(len(_SPECIES))[species] + noise(scenes))
+    taken = rng.integers(730 * _DAY_S, size=scenes)
+
+    # Every row shows a scene: as it is, edited and posted hours later, or as a video's frame.
+    frames = np.repeat(np.arange(_PHOTOS, scenes), _FRAMES)
+    scene = np.concatenate([np.arange(_PHOTOS), rng.integers(_PHOTOS, size=_COPIES), frames])
+    change = np.concatenate(
+        [np.zeros(_PHOTOS), rng.uniform(0, 0.4, _COPIES), rng.uniform(0.2, 0.6, len(frames))]
+    )
+    delay = np.concatenate(
+        [np.zeros(_PHOTOS), rng.exponential(_DAY_S, _COPIES), np.arange(len(frames)) % _FRAMES]
+    )
+    order = rng.permutation(len(scene))
+    scene, change, delay = scene[order], change[order], delay[order]
+    video = np.maximum(scene - _PHOTOS, -1)
+    seconds = (taken[scene] + delay).astype("timedelta64[s]")
+    table = pa.table(
+        {
+            "id": np.char.mod("img%05d", np.arange(len(scene))),
+            "species": pa.array(list(_SPECIES)).take(species[scene]),
+            "video": pa.array(np.char.mod("clip%04d", video), mask=video < 0),
+            "taken_at": np.datetime64("2023-01-01T00:00:00") + seconds,
+        }
+    )
+    vectors = looks[scene] + change[:, None] * noise(len(scene))
+    return DemoCorpus(table, vectors.astype(np.float16), video)
+
+
+def write(corpus: DemoCorpus, folder: str) -> None:
+    """Write the shards. Those of an earlier demo stay as they are, and so does anything else."""
+    for number, rows in enumerate(np.array_split(np.arange(len(corpus.table)), _SHARDS)):
+        metadata, embeddings = io.BytesIO(), io.BytesIO()
+        pq.write_table(corpus.table.take(rows), metadata)
+        np.save(embeddings, corpus.vectors[rows])
+        for url, data in (
+            (f"{folder}/metadata/part-{number}.parquet", metadata.getvalue()),
+            (f"{folder}/embeddings/part-{number}.npy", embeddings.getvalue()),
+        ):
+            if store.create(url, data) != data:
+                raise OutputTakenError(f"{url} is not the demo's. Name a new folder.")

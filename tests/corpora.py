@@ -1,0 +1,106 @@
+"""Small seeded corpora for tests."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from kinsplit.tuning import Tuning
+
+#: Budgets that force many blocks, buckets, relays and rounds on a few thousand rows.
+TINY = Tuning(
+    block_rows=400, task_bytes=16_000, fan_out=3, exact_rows=0, cell_rows=60, flat_cells=8
+)
+DAY = np.timedelta64(1, "D")
+START = np.datetime64("2024-01-01T00:00:00", "us")
+
+
+@dataclass
+class Corpus:
+    folder: Path
+    table: pa.Table
+    vectors: np.ndarray | None
+
+    @property
+    def settings(self):
+        settings = {"metadata": self.folder / "metadata"}
+        if self.vectors is not None:
+            settings |= {"embeddings": self.folder / "embeddings", "threshold": 0.9}
+        return settings
+
+    def column(self, name):
+        return self.table[name].to_numpy()
+
+
+def write(folder, vectors=None, shards=3, **columns):
+    """Write a corpus in `shards` even shards, or in shards of the listed sizes."""
+    rows = len(next(iter(columns.values())) if vectors is None else vectors)
+    table = pa.table({"id": np.arange(rows)} | columns)
+    if isinstance(shards, int):
+        shards = [len(part) for part in np.array_split(np.arange(rows), shards)]
+    start = 0
+    for number, size in enumerate(shards):
+        own = None if vectors is None else vectors[start : start + size]
+        write_shard(folder, f"part-{number}", table.slice(start, size), own)
+        start += size
+    return Corpus(folder, table, vectors)
+
+
+def write_shard(folder, stem, table, vectors=None, vector_stem=None):
+    (folder / "metadata").mkdir(parents=True, exist_ok=True)
+    pq.write_table(table, folder / f"metadata/{stem}.parquet")
+    if vectors is not None:
+        (folder / "embeddings").mkdir(exist_ok=True)
+        np.save(folder / f"embeddings/{vector_stem or stem}.npy", vectors)
+
+
+def unit(x):
+    return x / np.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def unrelated(rng, rows, width=64):
+    return unit(rng.standard_normal((rows, width))).astype(np.float32)
+
+
+def turned(rng, x, cosine):
+    """Each row moved in a random direction, to the given cosine of where it was."""
+    x = unit(x.astype(np.float64))
+    away = rng.standard_normal(x.shape)
+    away = unit(away - (away * x).sum(axis=1, keepdims=True) * x)
+    cosine = np.reshape(cosine, (-1, 1))
+    return cosine * x + np.sqrt(1 - cosine**2) * away
+
+
+def with_copies(rng, rows, width=48):
+    """Originals with a decaying spectrum, copies, and copies of copies, on both sides of 0.9."""
+    x = unit(rng.standard_normal((rows // 2, width)) / np.sqrt(np.arange(width) + 6))
+    for count in (rows // 4, rows - rows // 2 - rows // 4):
+        copies = turned(rng, x[rng.integers(len(x), size=count)], rng.uniform(0.87, 1, count))
+        x = np.concatenate([x, copies])
+    return (x * rng.uniform(0.5, 20, (rows, 1)))[rng.permutation(rows)].astype(np.float32)
+
+
+def sometimes(rng, values, share):
+    """The values, null except in about `share` of the rows."""
+    return pa.array(values, mask=rng.random(len(values)) >= share)
+
+
+def messy(folder, seed, rows=1600):
+    """Copies, two keys, missing labels, missing times and bad vectors."""
+    rng = np.random.default_rng(seed)
+    vectors = with_copies(rng, rows)
+    vectors[rng.integers(rows, size=4)] = [[np.nan], [0], [np.inf], [0]]
+    vectors[rng.integers(rows, size=20)] = vectors[rng.integers(rows, size=20)]
+    return write(
+        folder,
+        vectors,
+        shards=int(rng.integers(1, 8)),
+        id=[f"img-{seed}-{n}" for n in range(rows)],
+        label=sometimes(rng, rng.choice(list("abcd"), rows, p=[0.5, 0.3, 0.15, 0.05]), 0.95),
+        album=sometimes(rng, rng.integers(rows // 10, size=rows), 0.12),
+        maker=sometimes(rng, rng.integers(12, size=rows), 0.3),
+        roll=sometimes(rng, rng.integers(12, size=rows), 0.3),
+        taken=sometimes(rng, START + rng.integers(400, size=rows) * DAY, 0.97),
+    )

@@ -1,0 +1,150 @@
+"""Damage the manifests between writing and checking, and see that nothing is published."""
+
+import re
+from datetime import UTC, datetime
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from kinsplit.assignment.rules import Assignment
+from kinsplit.errors import BrokenPromiseError
+from kinsplit.runtime.tasks import Stage
+from kinsplit.seal import rounds
+from kinsplit.tuning import Tuning
+from tests import corpora
+from tests.corpora import DAY, START
+
+BLOCKS = Tuning(block_rows=100)
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    rng = np.random.default_rng(0)
+    x = corpora.unrelated(rng, 300)
+    # Rows n and n + 150 are tied: by a key below 50, and as a pair from 50 to 100.
+    x[200:250] = x[50:100]
+    number = np.arange(300) % 150
+    key = pa.array(number, mask=number >= 50)
+    return corpora.write(tmp_path / "corpus", x, key=key, taken=START + number * DAY)
+
+
+def edit(path, change):
+    table = pq.read_table(path)
+    pq.write_table(pa.Table.from_pylist(change(table.to_pylist()), table.schema), path)
+
+
+def first_file(output, name):
+    return output / f"manifest/{name}/part-00000.parquet"
+
+
+def rewrite(**changes):
+    return lambda output: edit(
+        first_file(output, "train"), lambda rows: [rows[0] | changes, *rows[1:]]
+    )
+
+
+def move(to, is_wanted):
+    def damage(output):
+        for path in sorted((output / "manifest/train").iterdir()):
+            for row in filter(is_wanted, pq.read_table(path).to_pylist()):
+                edit(path, lambda rows, row=row: [own for own in rows if own != row])
+                edit(
+                    output / "manifest" / to / path.name,
+                    lambda r, row=row: [*r, row | {"split": to}],
+                )
+                return
+
+    return damage
+
+
+DAMAGE = {
+    "lost row": (lambda out: edit(first_file(out, "train"), lambda r: r[1:]), "lose or repeat"),
+    "repeated row": (
+        lambda out: edit(first_file(out, "train"), lambda r: [r[1], *r[1:]]),
+        "lose or repeat",
+    ),
+    "other id": (rewrite(id=9999), "'id'"),
+    "other shard": (rewrite(shard="elsewhere"), "'shard'"),
+    "other split": (rewrite(split="test"), "another split"),
+    "other group": (rewrite(group=5), "other groups"),
+    "other size": (rewrite(group_rows=9), "size"),
+    "needless reason": (rewrite(reason="gap"), "reasons"),
+    "no reason": (move("excluded", lambda row: True), "reasons"),
+    "leak": (move("test", lambda row: row["group_rows"] == 2), "crosses two splits"),
+    "unsealed": (move("test", lambda row: row["group_rows"] == 1), "not sealed"),
+    "cut file": (lambda out: first_file(out, "test").write_bytes(b"PAR1"), "cannot be read"),
+    "stray file": (
+        lambda out: (out / "manifest/test/part-00099.parquet").write_bytes(b"old"),
+        "does not belong",
+    ),
+}
+
+
+def after_writing(monkeypatch, action):
+    original = Stage.map
+
+    def map_then_act(self, step, *rest):
+        results = original(self, step, *rest)
+        if (self.name, step) == ("publish", "write"):
+            action()
+        return results
+
+    monkeypatch.setattr(Stage, "map", map_then_act)
+
+
+def refused(split, corpus, output, message, **settings):
+    with pytest.raises(BrokenPromiseError, match=message):
+        split(corpus, BLOCKS, group_by="key", output=output, **settings)
+    assert not output.exists()
+
+
+@pytest.mark.parametrize("name", DAMAGE)
+def test_a_damaged_manifest_is_not_published(split, corpus, tmp_path, monkeypatch, name):
+    damage, message = DAMAGE[name]
+    after_writing(monkeypatch, lambda: damage(tmp_path / "out"))
+    refused(split, corpus, tmp_path / "out", message)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (move("test", lambda row: True), "validation is not all before test"),
+        (rewrite(time=datetime(2030, 1, 1, tzinfo=UTC)), "'time'"),
+    ],
+)
+def test_time_running_backwards_is_not_published(
+    split, corpus, tmp_path, monkeypatch, damage, message
+):
+    after_writing(monkeypatch, lambda: damage(tmp_path / "out"))
+    refused(split, corpus, tmp_path / "out", message, time="taken")
+
+
+def test_groups_that_ignore_a_key_are_not_published(split, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr("kinsplit.driver.link_keys", no_links)
+    refused(split, corpus, tmp_path / "out", "key's value is in two groups")
+
+
+def no_links(stage, blocks) -> list[int]:
+    return []
+
+
+def test_a_pair_that_the_seal_found_must_be_in_one_group(split, corpus, tmp_path, monkeypatch):
+    original = rounds.group
+
+    def forgetful(stage, sources, links, undated_train) -> rounds.Grouping:
+        return original(
+            stage,
+            sources,
+            [p for p in links if not re.search("/(search|seal)-", p.url)],
+            undated_train,
+        )
+
+    def unchanged(stage, job, tuning, blocks, grouping, earlier) -> Assignment:
+        return assign(stage, job, tuning, blocks, grouping, ())
+
+    assign = rounds.assign
+    monkeypatch.setattr(rounds, "group", forgetful)
+    monkeypatch.setattr(rounds, "assign", unchanged)
+    refused(split, corpus, tmp_path / "out", "link joins two groups")

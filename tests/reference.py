@@ -1,0 +1,120 @@
+"""Brute-force answers that share no code with the product, and a finished run to hold to them."""
+
+from collections import Counter, defaultdict
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+KEPT = ("train", "validation", "test")
+
+
+def cosines(left, right):
+    with np.errstate(all="ignore"):
+        left, right = (x.astype(np.float64) for x in (left, right))
+        left, right = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (left, right))
+        return np.nan_to_num(left @ right.T, nan=-1, posinf=-1, neginf=-1)
+
+
+def pairs(left, right, threshold):
+    return set(zip(*np.nonzero(cosines(left, right) >= threshold - 1e-12), strict=True))
+
+
+def components(nodes, edges):
+    a, b = np.array(list(edges), np.int64).reshape(-1, 2).T
+    return connected_components(coo_array((np.ones(len(a)), (a, b)), (nodes, nodes)), False)[1]
+
+
+def partition(labels):
+    """The sets of rows with equal labels."""
+    members = defaultdict(list)
+    for row, label in enumerate(labels.tolist()):
+        members[label].append(row)
+    return {frozenset(rows) for rows in members.values()}
+
+
+def key_edges(table, key):
+    first = {}
+    for row, parts in enumerate(zip(*(table[c].to_pylist() for c in key.split("+")), strict=True)):
+        if all(part not in (None, "") for part in parts):
+            yield first.setdefault(parts, row), row
+
+
+def effective_rows(groups):
+    sizes = np.unique(groups, return_counts=True)[1]
+    return sizes.sum() ** 2 / (sizes**2).sum()
+
+
+def class_distance(labels, chosen):
+    whole, own = Counter(labels.tolist()), Counter(labels[chosen].tolist())
+    return sum(abs(n / len(labels) - own[c] / own.total()) for c, n in whole.items()) / 2
+
+
+def read_manifest(output):
+    return pq.read_table(Path(output) / "manifest")
+
+
+def rows_by_id(output):
+    return read_manifest(output).sort_by("id")
+
+
+class Result:
+    """A finished run. Its columns are in the corpus's order."""
+
+    def __init__(self, corpus, job, report):
+        self.corpus, self.job, self.report = corpus, job, report
+        self.output = Path(report.output)
+
+    @cached_property
+    def manifest(self):
+        table = read_manifest(self.output)
+        at = {value: n for n, value in enumerate(table["id"].to_pylist())}
+        assert len(at) == len(table) == len(self.corpus.table)
+        return table.take([at[value] for value in self.corpus.table["id"].to_pylist()])
+
+    def __getitem__(self, column):
+        return self.manifest[column].to_numpy()
+
+    def rows(self, split):
+        return self["split"] == split
+
+    @property
+    def warnings(self):
+        return {notice.code: f"{notice.message} {notice.remedy}" for notice in self.report.warnings}
+
+    @cached_property
+    def true_groups(self):
+        edges = [edge for key in self.job.group_by for edge in key_edges(self.corpus.table, key)]
+        if self.job.threshold:
+            edges += pairs(self.corpus.vectors, self.corpus.vectors, self.job.threshold)
+        return components(len(self.corpus.table), edges)
+
+    def check(self):
+        """Promises 1 to 3, and that the report tells the truth."""
+        split, group, truth = self["split"], self["group"], self.true_groups
+        held = self.rows("validation") | self.rows("test")
+        assert np.array_equal(self.manifest["reason"].is_valid(), self.rows("excluded"))
+        for rows in map(list, partition(truth)):
+            assert len(set(split[rows]) - {"excluded"}) <= 1
+            if held[rows].any():
+                assert set(np.flatnonzero(group == group[rows[0]])) == set(rows)
+        for rows in map(list, partition(group)):
+            assert len(set(truth[rows])) == 1
+            assert set(self["group_rows"][rows]) == {len(rows)}
+        if self.job.time:
+            times = self.corpus.column(self.job.time)
+            assert not np.isnat(times[held]).any()
+            dated = [times[self.rows(name) & ~np.isnat(times)] for name in KEPT]
+            dated = [own for own in dated if len(own)]
+            for n in range(1, len(dated)):
+                assert dated[n - 1].max() + np.timedelta64(self.job.gap) < dated[n].min()
+        for name, size in self.report.sizes.items():
+            assert size.rows == self.rows(name).sum()
+            assert size.groups == len(set(group[self.rows(name)]))
+            if size.effective_rows and self.job.group_correlation == 1:
+                assert np.isclose(size.effective_rows, effective_rows(group[self.rows(name)]))
+        assert self.report.excluded == Counter(self["reason"][self.rows("excluded")])
+        return self

@@ -1,0 +1,32 @@
+import os
+
+import psutil
+
+from kinsplit import Job, run
+from kinsplit.runtime.cluster import local_client
+from tests import corpora
+
+
+def test_the_local_cluster_listens_on_loopback_only(client):
+    pids = [os.getpid(), *client.run(os.getpid).values()]
+    sockets = [own for pid in pids for own in psutil.Process(pid).net_connections()]
+    assert len(set(pids)) == 3
+    assert {own.laddr.ip for own in sockets if own.status == "LISTEN"} == {"127.0.0.1"}
+
+
+def test_a_local_cluster_leaves_no_process_and_no_variable(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    before = dict(os.environ)
+    with local_client(1) as own:
+        [pid] = own.run(os.getpid).values()
+        assert list(own.run(os.getenv, "OMP_NUM_THREADS").values()) == ["1"]
+    assert dict(os.environ) == before
+    assert not psutil.pid_exists(pid)
+
+
+def test_a_client_or_scheduler_is_used_and_left_running(client, tmp_path):
+    settings = corpora.write(tmp_path, key=list(range(50))).settings
+    first = run(Job(**settings, output=tmp_path / "first"), client=client)
+    second = run(Job(**settings, output=tmp_path / "second", scheduler=client.scheduler.address))
+    assert first.sizes == second.sizes
+    assert client.submit(sum, [1, 2]).result() == 3

@@ -1,0 +1,98 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy.stats import binomtest
+
+from kinsplit import Job, SettingsError
+from kinsplit.seal import cost
+from kinsplit.tuning import Tuning
+from tests import corpora, reference
+
+#: Each row goes to one cell of a handful of rows, and the sketch is all but useless.
+CRIPPLED = Tuning(block_rows=1000, exact_rows=0, cell_rows=8, most_cells_per_row=1, sketch_length=2)
+
+
+def leaking_rows(result):
+    """Held-out rows with a pair outside their group."""
+    held = result.rows("test") | result.rows("validation")
+    near = reference.cosines(result.corpus.vectors[held], result.corpus.vectors) >= 0.9
+    return int((near & (result["group"][held][:, None] != result["group"])).any(axis=1).sum())
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    rng = np.random.default_rng(0)
+    return corpora.write(tmp_path, corpora.with_copies(rng, 3000), label=rng.integers(3, size=3000))
+
+
+def test_the_seal_alone_restores_no_leak(split, corpus):
+    result = split(corpus, CRIPPLED, label="label", half_width=0.06).check()
+    assert result.report.recall.value < 0.95
+    assert "--search-recall" in result.warnings["low_recall"]
+    assert result.report.guarantee.seal_rounds > 1
+    assert leaking_rows(result) == 0
+    # Train shows what the search alone does.
+    assert len(set(result["group"])) > 50 + len(set(result.true_groups))
+    assert all(result.report.sizes[name].effective_rows >= 97 for name in ("validation", "test"))
+
+
+def test_a_chain_that_grows_past_the_limit_goes_back_to_train(split, tmp_path):
+    rng = np.random.default_rng(1)
+    chains = [corpora.unrelated(rng, 25)]
+    for _ in range(11):
+        chains.append(corpora.turned(rng, chains[-1], 0.91))
+    corpus = corpora.write(tmp_path, np.concatenate([*chains, corpora.unrelated(rng, 700)]))
+    result = split(corpus, CRIPPLED, max_group_rows=8, test_size=100, validation_size=100).check()
+    assert result.report.recall.missed_pairs > 0
+    assert set(result["split"][:300]) == {"train"}
+    assert result.rows("test").sum() == result.rows("validation").sum() == 100
+
+
+def test_the_seal_follows_chains_through_excluded_rows(split, tmp_path):
+    rng = np.random.default_rng(2)
+    first = corpora.unrelated(rng, 300)
+    middle = corpora.turned(rng, first, 0.905)
+    vectors = np.concatenate([first, middle, corpora.turned(rng, middle, 0.905)])
+    corpus = corpora.write(tmp_path, vectors, label=[1] * 300 + [None] * 300 + [1] * 300)
+    result = split(corpus, CRIPPLED, label="label", half_width=0.1).check()
+    assert result.report.recall.missed_pairs > 0
+    assert set(result["group_rows"][result.rows("test")]) == {3}
+    assert result.report.excluded["unlabelled"] > 0
+
+
+def test_recall_is_counted_over_the_pairs_of_held_out_rows(split, corpus):
+    result = split(corpus, half_width=0.06)
+    held = result.rows("test") | result.rows("validation")
+    expected = len(reference.pairs(corpus.vectors[held], corpus.vectors, 0.9)) - held.sum()
+    assert (result.report.recall.pairs, result.report.recall.value) == (expected, 1)
+    assert result.report.guarantee.sealed_rows == held.sum()
+
+
+def test_a_sampled_seal_says_so_and_bounds_the_leaks(split, corpus):
+    result = split(corpus, replace(CRIPPLED, seal_sample_rows=200), seal="sample", test_size=0.3)
+    guarantee = result.report.guarantee
+    held = (result.rows("test") | result.rows("validation")).sum()
+    assert guarantee.seal == "sample"
+    assert "confidence" in guarantee.statement
+    assert guarantee.sealed_rows < held / 2
+    assert 0 < leaking_rows(result) / held <= guarantee.leaking_share_bound < 0.6
+
+
+def test_a_sample_that_covers_every_row_is_exact(split, corpus):
+    guarantee = split(corpus, seal="sample", half_width=0.1).report.guarantee
+    assert (guarantee.seal, guarantee.leaking_share_bound) == ("exact", None)
+
+
+@pytest.mark.parametrize(("sampled", "leaking"), [(1000, 0), (1000, 7), (5, 5)])
+def test_the_bound_is_clopper_pearson(sampled, leaking):
+    expected = binomtest(leaking, sampled, alternative="less").proportion_ci(0.95).high
+    assert cost.leak_bound(sampled, leaking, 0.95) == pytest.approx(expected)
+
+
+def test_only_a_quadratic_seal_is_refused():
+    settings = {"metadata": "m", "embeddings": "e", "threshold": 0.9, "output": "o"}
+    cost.check(Job(**settings), 20_000, 5 * 10**9)
+    cost.check(Job(**settings, seal="exact-any-cost"), 10**7, 10**8)
+    with pytest.raises(SettingsError, match=r"1\.0e\+15.*exact-any-cost.*--seal sample"):
+        cost.check(Job(**settings), 10**7, 10**8)

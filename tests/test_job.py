@@ -1,0 +1,70 @@
+import pickle
+from datetime import UTC, date, datetime, timedelta
+from pathlib import Path
+
+import pytest
+
+from kinsplit import Job, SettingsError
+
+BASE = {"metadata": "m", "output": "o"}
+TIMED = {"time": "t"}
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "value"),
+    [
+        ("metadata", Path("a"), ("a",)),
+        ("group_by", ["x + y", "z", "x+y"], ("x+y", "z")),
+        ("test_size", "5000", 5000),
+        ("test_size", "0.2", 0.2),
+        ("test_size", 1, 1),
+        ("gap", "7d", timedelta(days=7)),
+        ("gap", "1.5 H", timedelta(minutes=90)),
+        ("worker_memory", "2GiB", 2**31),
+        ("test_from", "2024-03-01T02:00+02:00", datetime(2024, 3, 1, tzinfo=UTC)),
+        ("test_from", date(2024, 3, 1), datetime(2024, 3, 1, tzinfo=UTC)),
+    ],
+)
+def test_values_as_people_type_them(name, given, value):
+    job = Job(**BASE | TIMED | {name: given})
+    assert getattr(job, name) == value
+    assert type(getattr(job, name)) is type(value)
+    assert pickle.loads(pickle.dumps(job)) == job
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"treshold": 0.9}, "'treshold' is not a setting. Did you mean 'threshold'"),
+        ({"half-width": 0.1}, "Did you mean 'half_width'"),
+        ({"embeddings": "e"}, "--threshold is required"),
+        ({"threshold": 0.9}, "--threshold needs --embeddings"),
+        ({"embeddings": "e", "threshold": "90"}, "--threshold '90': .*equal to 1"),
+        ({"embeddings": "e", "threshold": "nan"}, "--threshold 'nan'"),
+        ({"embeddings": "e", "embedding_column": "c"}, "--embedding-column conflict"),
+        ({"test_size": "20%"}, "--test-size '20%': give whole rows"),
+        ({"test_size": 1.0}, "--test-size"),
+        ({"test_size": True}, "--test-size"),
+        ({"test_size": -5}, "--test-size"),
+        ({"test_size": 0.6, "validation_size": 0.4}, "nothing to train"),
+        ({"gap": "7d"}, "--gap needs --time"),
+        ({**TIMED, "gap": 7}, "--gap 7: give a number and a unit"),
+        ({**TIMED, "gap": "1m"}, "--gap '1m'"),
+        ({**TIMED, "test_from": "01/02/2024"}, "ISO time"),
+        ({**TIMED, "test_from": "2024-01-01", "validation_from": "2024-02-01"}, "must be later"),
+        ({"group_by": "a+"}, "--group-by"),
+        ({"worker_memory": "100MB"}, "at least 512MiB"),
+        ({"seal": "fast"}, "'exact', 'exact-any-cost' or 'sample'"),
+        ({"seed": True}, "--seed"),
+        ({"embeddings": "e", "threshold": True}, "--threshold"),
+        ({"metadata": []}, "--metadata"),
+    ],
+)
+def test_a_bad_setting_is_named(settings, message):
+    with pytest.raises(SettingsError, match=message):
+        Job(**BASE | settings)
+
+
+def test_the_settings_in_a_report_make_the_same_job():
+    job = Job(**BASE, **TIMED, gap="36h", test_from="2024-01-01", test_size=1e-5, json=True)
+    assert Job(**job.model_dump(mode="json", by_alias=True)) == job
