@@ -1,0 +1,43 @@
+"""The project's own rules: imports point one way, and the manual is complete."""
+
+import re
+from pathlib import Path
+
+import kinsplit
+from kinsplit.cli.options import make_job
+from kinsplit.job import flag
+
+ROOT = Path(__file__).parent.parent
+PACKAGE = ROOT / "pipeline/kinsplit"
+LAYERS = ["runtime", "reading", "groups", "search", "assignment", "seal", "output", "driver", "cli"]
+
+
+def layer(name):
+    return LAYERS.index(name) if name in LAYERS else -1
+
+
+def test_imports_point_one_way():
+    backwards = [
+        (path.name, imported)
+        for path in PACKAGE.rglob("[a-z]*.py")
+        for imported in re.findall(r"from kinsplit\.(\w+)", path.read_text())
+        if layer(imported) > layer(path.relative_to(PACKAGE).with_suffix("").parts[0])
+    ]
+    assert not backwards
+
+
+def test_the_manual_names_every_setting_and_no_other():
+    flags = {flag(field.alias or name) for name, field in kinsplit.Job.model_fields.items()}
+    named = {p.name: set(re.findall(r"`(--[a-z-]+)", p.read_text())) for p in ROOT.glob("docs/*")}
+    assert named["settings.md"] == set().union(*named.values()) == flags
+
+
+def test_the_manual_names_every_warning():
+    codes = re.findall(r'code="(\w+)"', (PACKAGE / "output/notices.py").read_text())
+    listed = (ROOT / "docs/output.md").read_text().partition("## Warnings")[2]
+    assert codes
+    assert not [code for code in codes if f"`{code}`" not in listed]
+
+
+def test_the_example_job_file_is_valid():
+    assert make_job(ROOT / "jobs/example.toml", {}).gap.days == 7
