@@ -24,7 +24,7 @@ from kinsplit.output.claim import Claim
 from kinsplit.output.stage import publish
 from kinsplit.reading import vectors
 from kinsplit.reading.corpus import Corpus, read_corpus
-from kinsplit.reading.listing import Listing, list_shards
+from kinsplit.reading.listing import Listing, list_corpus
 from kinsplit.reading.rows import read_rows
 from kinsplit.report import Report
 from kinsplit.runtime import cluster, store
@@ -45,7 +45,8 @@ def run_job(job: Job, client: Client | None = None, tuning: Tuning = _DEFAULT_TU
     started = time.perf_counter()
     with _passing_trouble():
         job = _with_absolute_urls(job)
-        own = claims.new_claim(job.answer_settings(), _list(job))
+        listing, strays = list_corpus(job)
+        own = claims.new_claim(job.answer_settings(), listing)
         held, finished = claims.inspect(job.output, own)
         if finished and not job.dry_run:
             log.info("plan: %s already holds this job's result", job.output)
@@ -53,6 +54,7 @@ def run_job(job: Job, client: Client | None = None, tuning: Tuning = _DEFAULT_TU
             return finished
         corpus = read_corpus(job, (held or own).listing, tuning)
         plan = figures.planned(job, corpus, held or own, tuning)
+        plan = plan.model_copy(update={"warnings": notices.skipped_files(strays)})
         log.info("plan: %s rows in %s shards", f"{corpus.rows:,}", f"{len(corpus.shards):,}")
         if job.dry_run:
             return plan
@@ -77,14 +79,6 @@ def _with_absolute_urls(job: Job) -> Job:
         raise SettingsError("--work must be outside --output, which is kept for the result.")
     inputs = {n: tuple(map(store.absolute, getattr(job, n))) for n in ("metadata", "embeddings")}
     return job.model_copy(update={"output": output, "work": work, **inputs})
-
-
-def _list(job: Job) -> Listing:
-    own = [f"{job.output}/manifest", f"{job.output}/links"]
-    return Listing(
-        list_shards(job.metadata, "--metadata", (".parquet", ".parq", ".pq"), own),
-        list_shards(job.embeddings, "--embeddings", (".npy",), own),
-    )
 
 
 @contextmanager
@@ -153,15 +147,19 @@ def _run_stages(
     sealed = rounds.split(runner, job, tuning, linked)
     published = runner.run("publish", claim.token, publish, job, corpus, sealed, job.output)
 
-    now = _list(job)
+    now, _ = list_corpus(job)
     if changed := claims.changed(claim, now):
         raise InputError(f"{changed[0]} changed during the run. Run again on stable input.")
     report = plan.model_copy(update=figures.results(job, linked.fit, sealed, published))
     places = map(corpus.locate, published.bad_positions)
     bad_rows = [f"{shard.name}, row {row}" for shard, row in places]
-    warnings = notices.notices(job, report, sealed.assignment.picks, bad_rows)
-    if late := claims.arrived(claim, now):
-        warnings.append(notices.late_shards(late))
+    keyed_rows = zip(*(source.files.keyed_rows for source in linked.sources), strict=True)
+    warnings = [
+        *plan.warnings,
+        *notices.late_shards(claims.arrived(claim, now)),
+        *notices.empty_keys(job, list(map(sum, keyed_rows))),
+        *notices.notices(job, report, sealed.assignment.picks, bad_rows),
+    ]
     timings = {name: round(seconds, 2) for name, seconds in runner.seconds.items()}
     report = report.model_copy(update={"warnings": warnings, "timings": timings})
     notices.enforce(job, report)

@@ -122,3 +122,10 @@ def test_no_stratify_can_hold_out_whole_classes(split, tmp_path):
     result = split(corpus, group_by="person", label="person", no_stratify=True).check()
     assert result.report.balance["person"].missing["train"] == 40
     assert "class_shares" not in result.warnings
+
+
+def test_only_as_many_classes_leave_train_as_the_sets_need(split, tmp_path):
+    key = np.arange(120) // 10
+    corpus = corpora.write(tmp_path, key=key, label=np.minimum(key, 10))
+    result = split(corpus, group_by="key", label="label").check()
+    assert result.report.balance["label"].missing["train"] == 1

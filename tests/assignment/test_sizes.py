@@ -93,8 +93,9 @@ def test_sizes_that_leave_nothing_to_train_are_refused(split, tmp_path):
 
 
 def test_beside_a_large_given_size_the_formula_leaves_rows_to_train(split, tmp_path):
-    sizes = split(keyed(tmp_path, [1] * 1000), test_size=0.9).report.sizes
-    assert [sizes[name].rows for name in reference.KEPT] == [50, 50, 900]
+    result = split(keyed(tmp_path, [1] * 1000), test_size=0.9)
+    assert [result.rows(name).sum() for name in reference.KEPT] == [50, 50, 900]
+    assert "lower the given size" in result.warnings["size"]
 
 
 def test_only_labelled_rows_count_and_the_others_are_not_held_out(split, tmp_path):

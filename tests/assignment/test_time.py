@@ -98,7 +98,7 @@ def test_held_out_sets_shrink_rather_than_outgrow_train(split, tmp_path):
     corpus = corpora.write(tmp_path, taken=on_days(range(1000)))
     result = split(corpus, time="taken", test_size=0.5, validation_size=0.4).check()
     train, validation, test = (result.rows(name).sum() for name in reference.KEPT)
-    assert train >= max(validation, test) >= min(validation, test) > 200
+    assert train >= max(validation, test) >= min(validation, test) > 320
     assert "train is not smaller" in result.warnings["size"]
 
 
@@ -146,7 +146,7 @@ def test_the_remedies_for_groups_that_last_the_whole_period_give_a_split(split, 
 
 
 def test_one_time_for_all_rows_is_refused(split, tmp_path):
-    with pytest.raises(InputError, match=r"validation set would be empty.*leave out --time"):
+    with pytest.raises(InputError, match=r"validation set would be empty.*Leave out --time"):
         split(corpora.write(tmp_path, taken=on_days([5] * 300)), time="taken")
 
 
@@ -169,3 +169,62 @@ def test_an_unreadable_time_is_named(split, tmp_path):
     corpus = corpora.write(tmp_path, shards=2, taken=["2024-01-01"] * 7 + ["soon"])
     with pytest.raises(InputError, match=r"part-1.parquet, row 3, column 'taken'.*'soon'"):
         split(corpus, time="taken")
+
+
+@pytest.fixture
+def year(tmp_path):
+    """3,000 single rows over 300 days, with 200 classes, 30% of them labelled or dated."""
+    rng = np.random.default_rng(0)
+    taken, classes = on_days(np.arange(3000) / 10), rng.integers(200, size=3000)
+    partly = {"some_labels": classes % 2, "some_times": taken}
+    partly = {name: corpora.sometimes(rng, values, 0.3) for name, values in partly.items()}
+    return corpora.write(tmp_path, taken=taken, label=classes, **partly)
+
+
+def test_unlabelled_rows_in_a_window_are_not_called_surplus(split, year):
+    with pytest.raises(InputError, match=r"\([\d,]+ unlabelled.*raise --half-width"):
+        split(year, time="taken", label="some_labels")
+    result = split(year, time="taken", label="some_labels", half_width=0.08).check()
+    assert result.report.excluded.get("surplus", 0) <= 2 * 55
+
+
+def test_growing_for_rare_classes_stays_within_the_default_exclusions(split, year):
+    assert split(year, time="taken", label="label").check().report.excluded["surplus"] <= 600
+
+
+def test_growing_for_classes_takes_no_rows_that_validation_needs(split, year):
+    result = split(year, time="taken", label="label", validation_from="2024-08-28").check()
+    assert [result.rows(name).sum() for name in HELD] == [300, 300]
+
+
+def test_undated_rows_do_not_let_the_sets_take_all_dated_ones(split, year):
+    result = split(year, time="some_times", undated="train").check()
+    dated = result.rows("train") & ~np.isnat(year.column("some_times"))
+    assert dated.sum() >= result.rows("test").sum() > 250
+
+
+def test_a_long_gap_shrinks_the_sets_no_more_than_it_must(split, year):
+    result = split(year, time="taken", gap="100d", max_excluded_share=1).check()
+    assert 320 < result.rows("test").sum() <= result.rows("train").sum()
+
+
+def test_a_window_stops_short_of_a_flood_of_equal_times(split, tmp_path):
+    corpus = corpora.write(tmp_path, taken=on_days([0] * 2000 + [1] * 2000 + [2] * 130))
+    result = split(corpus, time="taken", half_width=0.05, validation_size=0).check()
+    assert np.flatnonzero(result.rows("test")).tolist() == [*range(4000, 4130)]
+    assert not result.report.excluded
+    assert "130 of 139" in result.warnings["size"]
+
+
+def test_old_groups_can_fill_a_given_size(split, tmp_path):
+    corpus = corpora.write(tmp_path, site=np.arange(8000) % 80, taken=on_days(np.arange(8000) / 20))
+    settings = {"time": "taken", "group_by": "site", "test_size": 450, "validation_size": 450}
+    with pytest.raises(InputError, match="--hold-out-old-groups"):
+        split(corpus, **settings)
+    result = split(corpus, **settings, hold_out_old_groups=True, max_excluded_share=1).check()
+    assert [result.rows(name).sum() for name in HELD] == pytest.approx([450, 450], rel=0.05)
+
+
+def test_a_cutoff_after_every_row_shows_the_times_there_are(split, year):
+    with pytest.raises(InputError, match=r"from 2024-01-01 00:00 to 2024-10-26 21:3.\)\. Move"):
+        split(year, time="taken", test_from="2030-01-01")

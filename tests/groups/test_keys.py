@@ -2,7 +2,9 @@ import hashlib
 
 import numpy as np
 import pyarrow as pa
+import pytest
 
+from kinsplit import InputError
 from kinsplit.tuning import Tuning
 from tests import corpora, reference
 
@@ -56,3 +58,30 @@ def test_a_group_is_numbered_by_the_least_hash_of_its_ids(split, tmp_path):
     digests = [hashlib.md5(str(n).encode()).digest() for n in range(60)]
     hashes = np.array([int.from_bytes(digest[:8], "little") >> 1 for digest in digests])
     assert np.array_equal(result["group"], np.repeat(hashes.reshape(-1, 3).min(axis=1), 3))
+
+
+def test_a_date_ties_its_midnight(split, tmp_path):
+    days = pa.array([0, 1], pa.date32())
+    shards = [{"k": days}, {"k": pa.array([0, 86_401], pa.timestamp("s"))}]
+    assert groups_of(split, tmp_path, shards, "k") == {frozenset({0, 2})}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ([True], [1], "bool in .*part-0.parquet but int64 in .*part-1.parquet"),
+        (pa.array([bytes(16)], pa.uuid()), ["0" * 32], "would not match"),
+        (pa.array([0], pa.timestamp("ms")), ["1970-01-01T00:00"], "would not match"),
+        ([2**60 + 1], [float(2**60 + 1)], "part-1.parquet, row 0, column 'k'.*too large"),
+    ],
+)
+def test_types_whose_equal_values_would_not_tie_are_refused(
+    split, tmp_path, first, second, message
+):
+    with pytest.raises(InputError, match=message):
+        groups_of(split, tmp_path, [{"k": first}, {"k": second}], "k")
+
+
+def test_a_key_without_values_is_a_warning(split, tmp_path):
+    corpus = corpora.write(tmp_path, x=[""] * 50, y=np.arange(50))
+    assert "'x'" in split(corpus, group_by=["x", "y"]).warnings["empty_key"]

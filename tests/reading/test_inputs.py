@@ -208,3 +208,20 @@ def test_bad_input_is_named_and_leaves_nothing_behind(split, tmp_path, corpus, n
 def test_a_wrong_name_is_refused_even_in_a_dry_run(split, corpus, settings, message):
     with pytest.raises(InputError, match=message):
         split(corpus, dry_run=True, **settings)
+
+
+def test_no_file_that_may_be_a_shard_is_passed_over_in_silence(split, corpus):
+    folder = corpus.folder / "metadata"
+    (folder / "part-1.parquet").rename(folder / "part-1.parquet.gzip")
+    (folder / "part-1_stats.json").write_text("{}")
+    assert "skipped_files" not in split(corpus).check().warnings
+    (folder / "000002_0").write_bytes((folder / "part-0.parquet").read_bytes())
+    for dry_run in (True, False):
+        assert "000002_0" in split(corpus, dry_run=dry_run).warnings["skipped_files"]
+
+
+@pytest.mark.parametrize("place", ["metadata/split", ""])
+def test_the_output_may_be_inside_the_input_or_around_it(split, corpus, place):
+    first, again = (split(corpus, output=corpus.folder / place).check() for _ in range(2))
+    assert again.report == first.report
+    assert "late_shards" not in first.warnings

@@ -45,6 +45,7 @@ def test_a_value_has_one_spelling_in_every_type(array, spelling):
         pa.array([NOON, None], pa.timestamp("ms", "America/Lima")),
         pa.array(["2024-03-01T12:00:00", ""]),
         pa.array([" 2024-03-01 14:00:00+02:00 ", " "]),
+        pa.array(["2024-03-01 10:00:00 -0200", None]),
         pa.array(["2024-03-01T12:00Z", None], pa.large_string()),
     ],
 )

@@ -7,7 +7,8 @@ import numpy as np
 from kinsplit.arrays import Array, Floats, Ints, Records, records, run_starts
 from kinsplit.assignment.rules import Assignment, Lot
 from kinsplit.errors import InputError
-from kinsplit.groups.members import Grouped
+from kinsplit.groups.members import NEVER, Grouped
+from kinsplit.reading.values import UNDATED
 
 MAX_CLASSES = 1_000_000
 
@@ -42,6 +43,8 @@ class Census(NamedTuple):
     counted_rows: int
     #: Groups that could be held out and have a row that counts.
     eligible_groups: int
+    #: The first and last time of the rows that count.
+    times: tuple[int, int]
     classes: Records
 
     def shares(self, columns: int) -> Shares:
@@ -65,7 +68,9 @@ def count(block: Grouped, rules: Assignment) -> Census:
     ]
     groups = eligible & (rows.group_counted > 0) & (rows.tag == rows.group)
     labelled, counted = int(rows.labelled.sum()), int(rows.counted.sum())
-    return Census(labelled, counted, int(groups.sum()), _merged(columns))
+    dated = rows.time[rows.counted]
+    times = (int(dated.min(initial=NEVER)), int(dated.max(initial=UNDATED)))
+    return Census(labelled, counted, int(groups.sum()), times, _merged(columns))
 
 
 def combine(parts: list[Census]) -> Census:
@@ -73,6 +78,7 @@ def combine(parts: list[Census]) -> Census:
         sum(part.labelled_rows for part in parts),
         sum(part.counted_rows for part in parts),
         sum(part.eligible_groups for part in parts),
+        (min(part.times[0] for part in parts), max(part.times[1] for part in parts)),
         _merged([part.classes for part in parts]),
     )
 

@@ -1,5 +1,7 @@
 """Automatic cutoffs: how far back in time a held-out window must reach."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from kinsplit.arrays import Array, Floats, Ints, Records, find, run_flags, run_heads
@@ -19,7 +21,16 @@ def _sum_before(keys: Array, weights: Array) -> Array:
     return result
 
 
-def latest_cutoff(entries: Records, times: Ints, need: Need, shares: Shares, scale: float) -> int:
+class Room(NamedTuple):
+    """How far a window may grow for its class shares: rows in all, and rows unused."""
+
+    rows: float
+    surplus: float
+
+
+def latest_cutoff(
+    entries: Records, times: Ints, need: Need, shares: Shares, scale: float, room: Room
+) -> int:
     """The latest time from which the entries give the set its size, then its class shares.
 
     Entry i joins the window at `times[i]`, and stands for `scale` entries of the corpus. For the
@@ -40,8 +51,13 @@ def latest_cutoff(entries: Records, times: Ints, need: Need, shares: Shares, sca
     if not len(large_enough):
         return int(times[-1])
     first = last = large_enough[0]
+    allowed = np.minimum(WINDOW_FACTOR * target, target + room.surplus)
+    short = ends[ends < first][-1:]
+    # Where one more time brings a flood of rows, half the size is the lesser evil.
+    if rows[first] > 2 * target[first] and (2 * rows[short] >= target[short]).any():
+        return int(times[short[0]])
     later = ends[ends > first]
-    fits = np.logical_and.accumulate(rows[later] <= WINDOW_FACTOR * target[later])
+    fits = np.logical_and.accumulate(rows[later] <= np.minimum(allowed[later], room.rows))
     limit = later[fits].max(initial=first)
     for hashes in entries["classes"][: limit + 1].T:
         quota = np.rint(shares.share[find(shares.hashes, hashes)[0]] * target[first])

@@ -100,7 +100,7 @@ def draw(pool: Pool, goal: Goal, shares: Shares, earlier: Ints) -> Ints:
     taken = _nearest(pool.rows[order], np.zeros(len(order), bool), target)
     # With the plain draw moved to the end, groups are added from the front and given back from the
     # back. Otherwise those swapped out, which are often large, would be the first to return.
-    order, taken = (np.roll(values, -int(taken.sum())) for values in (order, taken))
+    order, taken = np.roll(order, -taken.sum()), np.roll(taken, -taken.sum())
     groups = Swappable(pool.rows[order], pool.classes[order])
     if len(earlier):
         taken = _nearest(groups.rows, find(earlier, pool.group[order])[1], target)

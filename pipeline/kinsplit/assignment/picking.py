@@ -21,6 +21,11 @@ from kinsplit.tuning import Tuning
 _POOL_FACTOR = 8
 #: A window that was measured on a sample is made this much larger.
 _SAMPLING_MARGIN = 1.02
+#: The share of the corpus that a window may leave unused for its class shares. Two windows then
+#: stay within the default of --max-excluded-share.
+_MOST_SURPLUS = 0.1
+#: Few old groups vary in size, so a given size gets this much more of them, and of the time.
+_OLD_MARGIN = 1.1
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Picker:
     job: Job
     tuning: Tuning
     blocks: Sequence[Grouped]
+    labelled_rows: int
     shares: Shares
     #: The picks from before the seal's latest merges.
     earlier: tuple[Pick, ...]
@@ -43,10 +49,14 @@ class Picker:
         if not seen.rows:
             return scope.window if is_given else Window(scope.window.end, scope.window.end)
         timeline, widest = seen.timeline, scope.window
+        share = self.job.max_held_out_share
+        if need.effective is None:
+            # Old groups give a set this share of the groups over this share of the time.
+            share = max(share, min(1 / 3, _OLD_MARGIN * math.sqrt(need.rows / seen.rows)))
         if is_given:
             last = len(timeline.times) - 1
         elif with_old:
-            last = timeline.reaching(self.job.max_held_out_share * seen.rows)
+            last = timeline.reaching(share * seen.rows)
         else:
             most = need.target(seen.largest, seen.largest**2)
             last = timeline.reaching(cutoffs.WINDOW_FACTOR * most)
@@ -60,13 +70,14 @@ class Picker:
         times, old_share = entries["start"], 0.0
         if with_old:
             lots = scope.rules.lots(entries["group"], Lot.OLD, scope.name)
-            old_share = cutoffs.admitted_share(lots[times < floor], self.job.max_held_out_share)
+            old_share = cutoffs.admitted_share(lots[times < floor], share)
             times = np.where(lots < old_share, entries["time"], times)
             entries, times = entries[times >= floor], times[times >= floor]
         if is_given or not len(entries):
             return Window(floor, widest.end, old_share)
         scale = 1 if below == 1 else 1 / (below * _SAMPLING_MARGIN)
-        start = cutoffs.latest_cutoff(entries, times, need, self.shares, scale)
+        room = cutoffs.Room(_room(need, later, seen), _MOST_SURPLUS * self.labelled_rows)
+        start = cutoffs.latest_cutoff(entries, times, need, self.shares, scale, room)
         return Window(start, widest.end, old_share)
 
     def pick(self, scope: Scope, need: Need, later: Need | None, *, is_shrunk: bool) -> Pick:
@@ -85,8 +96,7 @@ class Picker:
         if not bulk and below >= 1:
             target = need.target(seen.rows, int(np.sum(candidates.rows**2)))
 
-        left = seen.rows - (later.target(seen.rows, seen.squares) if later else 0)
-        room = max(left, math.floor(part * seen.rows))
+        room = _room(need, later, seen)
         # A given size is a target to come near. The formula's cap is a limit.
         is_capped = need.effective is not None or is_shrunk
         goal = draw.Goal(
@@ -119,6 +129,12 @@ class Picker:
     def _gather(self, scope: Scope, request: Request) -> Records:
         jobs = [(block, scope, request) for block in self.blocks]
         return self.stage.fold("pool", pool.gather, jobs, pool.combine_entries)
+
+
+def _room(need: Need, later: Need | None, seen: Survey) -> int:
+    """The rows that a set may use of those it shares with the next."""
+    left = seen.rows - (later.target(seen.rows, seen.squares) if later else 0)
+    return max(left, math.floor(_part(need, later, seen) * seen.rows))
 
 
 def _part(need: Need, later: Need | None, seen: Survey) -> float:

@@ -17,7 +17,7 @@ from kinsplit.runtime.exchange import Parcel
 SPLITS = ("train", "validation", "test", "excluded")
 TRAIN, EXCLUDED = SPLITS.index("train"), SPLITS.index("excluded")
 #: A row gets the first of these that applies.
-REASONS = ("bad_embedding", "undated", "gap", "outside_window", "surplus", "unlabelled")
+REASONS = ("bad_embedding", "undated", "gap", "outside_window", "unlabelled", "surplus")
 
 
 class Lot(IntEnum):
@@ -146,6 +146,7 @@ class Assignment:
                 outside |= (group_split == pick.split) & ~inside
                 surplus |= ~held & inside & pick.window.holds(rows.group_start)
             surplus &= self.eligible(rows)
-        applies = [rows.bad, undated, gap, outside & ~surplus, surplus, held & ~rows.labelled]
+        unlabelled = (held | surplus) & ~rows.labelled
+        applies = [rows.bad, undated, gap, outside & ~surplus, unlabelled, surplus]
         reason = np.select(applies, np.arange(len(REASONS), dtype=np.int8), np.int8(-1))
         return Verdict(np.where(reason >= 0, np.int8(EXCLUDED), group_split), reason, group_split)

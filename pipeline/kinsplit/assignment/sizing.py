@@ -50,6 +50,8 @@ class Need(NamedTuple):
     rows: int
     effective: int | None
     correlation: float
+    #: Whether `rows` is below the cap because the other set's given size leaves so little.
+    is_rest: bool = False
 
     def target(self, rows: float, squares: float) -> int:
         """The rows to draw from groups with these sums of sizes and of squared sizes."""
@@ -78,8 +80,8 @@ def needs(job: Job, labelled_rows: int) -> dict[str, Need]:
         )
     # Beside a large given size, the formula leaves train as much as it takes.
     cap = int(job.max_held_out_share * labelled_rows + 1e-9)
-    cap = max(1, min(cap, (labelled_rows - sum(given.values())) // 2))
-    formula = Need(cap, required_rows(job), job.group_correlation)
+    rest = (labelled_rows - sum(given.values())) // 2
+    formula = Need(max(1, min(cap, rest)), required_rows(job), job.group_correlation, rest < cap)
     return {
         name: formula if size is None else Need(given[name], None, job.group_correlation)
         for name, size in sizes.items()

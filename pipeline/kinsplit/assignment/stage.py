@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
-from kinsplit.arrays import Ints
+from kinsplit.arrays import Ints, scramble
 from kinsplit.assignment import census, sizing
 from kinsplit.assignment.census import Census
 from kinsplit.assignment.picking import Picker
@@ -24,6 +24,7 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
 #: The largest group stays in train if it has this share of the rows, as it does among three.
 _DOMINANT_SHARE = 0.25
+_BISECTION_TOLERANCE = 0.03
 
 
 def assign(
@@ -52,10 +53,11 @@ def assign(
     needs = sizing.needs(job, counts.labelled_rows)
     kept = np.union1d(kept, _anchors(job, counts, len(needs)))
     rules = replace(rules, kept=write_groups(stage.folder, kept))
-    picker = Picker(stage, job, tuning, blocks, counts.shares(len(job.balanced_columns)), earlier)
+    shares = counts.shares(len(job.balanced_columns))
+    picker = Picker(stage, job, tuning, blocks, counts.labelled_rows, shares, earlier)
 
     result = _pick_all(picker, rules, needs, None)
-    if job.time and any(getattr(job, f"{name}_from") is None for name in needs):
+    if job.time and needs and getattr(job, f"{result.picks[-1].name}_from") is None:
         result = _leave_enough_to_train(picker, result, needs)
     for pick in result.picks:
         if not pick.rows:
@@ -64,13 +66,12 @@ def assign(
 
 
 def _anchors(job: Job, counts: Census, sets: int) -> Ints:
-    """The groups that keep every class in train, unless that would leave a set without any."""
-    none = np.empty(0, np.int64)
+    """The groups that keep every class in train, less any that would leave a set empty."""
     # With time, a group that is not drawn does not train either.
     if job.time or job.no_stratify or not job.label:
-        return none
+        return np.empty(0, np.int64)
     anchors = counts.anchors(job.class_columns.index(job.label))
-    return anchors if counts.eligible_groups - len(anchors) >= sets else none
+    return anchors[np.argsort(scramble(anchors, job.seed))][: max(0, counts.eligible_groups - sets)]
 
 
 def _pick_all(
@@ -98,25 +99,32 @@ def _pick_all(
 def _leave_enough_to_train(
     picker: Picker, result: Assignment, needs: dict[str, Need]
 ) -> Assignment:
-    """Shrink the held-out sets, and so move automatic cutoffs later, until train is the largest."""
-    most_rows = max(need.rows for need in needs.values())
-    while most_rows > 1:
-        jobs = [(block, result) for block in picker.blocks]
+    """Bisect to the largest held-out sets, and so the cutoffs, that leave train no smaller."""
+
+    def fits(rules: Assignment) -> bool:
+        jobs = [(block, rules) for block in picker.blocks]
+        held = [pick.rows for pick in rules.picks]
         train = picker.stage.fold("train", _train_rows, jobs, lambda parts: sum(parts))
-        held = [pick.rows for pick in result.picks]
-        if not max(held) or (min(held) and train >= max(held)):
-            break
-        largest = min(most_rows, max(held))
-        is_starved = not (train and min(held))
-        most_rows = largest // 4 if is_starved else min(largest - 1, max(train, 3 * largest // 4))
-        most_rows = max(1, most_rows)
-        result = _pick_all(picker, replace(result, picks=()), needs, most_rows)
-    return result
+        return min(held) > 0 and train >= max(held)
+
+    if fits(result):
+        return result
+    rules, fitting = replace(result, picks=()), None
+    low, high = 0, max(pick.rows for pick in result.picks)
+    while high - low > max(1, _BISECTION_TOLERANCE * high):
+        middle = (low + high) // 2
+        result = _pick_all(picker, rules, needs, middle)
+        if fits(result):
+            low, fitting = middle, result
+        else:
+            high = middle
+    return fitting or result
 
 
 def _train_rows(block: Grouped, rules: Assignment) -> int:
+    """Undated rows are left out, or they would let the held-out sets take all the dated ones."""
     rows = block.load()
-    return int(np.sum((rules.judge(rows).split == TRAIN) & rows.labelled))
+    return int(np.sum((rules.judge(rows).split == TRAIN) & rows.counted))
 
 
 def _nothing_counts(job: Job, counts: Census) -> UnsplittableError:
@@ -133,8 +141,10 @@ def _empty(
     groups, largest = sum(grouping.sizes.values()), max(grouping.sizes)
     remedies = []
     if job.time:
-        cause = "no group that may be held out begins in its time window"
-        remedies += ["pass --hold-out-old-groups"] * (not job.hold_out_old_groups)
+        first, last = (f"{EPOCH + time * MICROSECOND:%Y-%m-%d %H:%M}" for time in counts.times)
+        cause = f"none that may be held out begins in its window (times run from {first} to {last})"
+        is_tied = largest > 1 and not job.hold_out_old_groups
+        remedies += ["pass --hold-out-old-groups"] * is_tied
         remedies += ["move --validation-from or --test-from"] * bool(
             job.validation_from or job.test_from
         )
@@ -148,5 +158,6 @@ def _empty(
     advice = ", or ".join(remedies)
     return UnsplittableError(
         f"The {name} set would be empty. The rows form {groups:,} group{'s' * (groups != 1)}, the "
-        f"largest of {largest:,} rows, and {cause}. {advice[0].upper()}{advice[1:]}."
+        f"largest of {largest:,} row{'s' * (largest != 1)}, and {cause}. "
+        f"{advice[0].upper()}{advice[1:]}."
     )

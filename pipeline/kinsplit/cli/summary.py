@@ -78,8 +78,9 @@ def _plan(report: Report) -> list[str]:
 
 def summary(report: Report) -> str:
     groups, recall = report.groups, report.recall
+    warnings = [_entry("Warning", f"{w.message} {w.remedy}") for w in report.warnings]
     if groups is None or report.guarantee is None:
-        return "\n".join(_plan(report))
+        return "\n".join(_plan(report) + warnings)
     lines = [printable(f"{report.inputs.rows:,} rows split into {report.output}"), ""]
     lines += [*_table(report), ""]
     if report.excluded:
@@ -98,5 +99,4 @@ def summary(report: Report) -> str:
         measured = f"{recall.value or 0:.4f}: the search joined {found} that the seal then saw."
         lines.append(_entry("Recall", measured if recall.pairs else "No held-out row has a pair."))
     lines.append(_entry("Guarantee", report.guarantee.statement))
-    lines += [_entry("Warning", f"{w.message} {w.remedy}") for w in report.warnings]
-    return "\n".join(lines)
+    return "\n".join(lines + warnings)

@@ -134,8 +134,8 @@ def _guarantee(job: Job, sealed: Sealed) -> Guarantee:
     ties = ["group", *(f"value of {key!r}" for key in job.group_by)]
     claims.append(f"No {' and no '.join(ties)} is in two splits.")
     if job.time:
-        dated = "Dated train" if job.undated == "train" else "Train"
-        claims.append(f"{dated} rows come before validation, and validation before test.")
+        order = ", then ".join(["train", *(pick.name for pick in sealed.assignment.picks[::-1])])
+        claims.append(f"Time runs forward{' in dated rows' * (job.undated == 'train')}: {order}.")
     return Guarantee(
         statement=" ".join(claims),
         seal="none" if not job.has_vectors else "exact" if sealed.share == 1 else "sample",

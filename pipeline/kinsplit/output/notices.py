@@ -14,14 +14,28 @@ _MOST_NEVER_HELD_OUT = 0.05
 _LEAST_EXPECTED_ERRORS = 10
 _LEAST_RECALL = 0.99
 
-_EXCLUSION_REMEDIES = {
-    "bad_embedding": "embed the rows whose vectors are zero or not finite again",
-    "undated": "pass --undated train",
-    "gap": "shorten --gap",
-    "outside_window": "leave out --time, since groups outlast their time windows",
-    "surplus": "move the cutoffs later, or raise --test-size and --validation-size",
-    "unlabelled": "label the rest of the held-out groups",
-}
+
+def _smaller_sets(job: Job) -> str:
+    is_given = job.test_size or job.validation_size
+    return "lower --test-size and --validation-size" if is_given else "raise --half-width"
+
+
+def _fewer_excluded(job: Job, reason: str) -> str:
+    """What would exclude fewer rows for this reason."""
+    if reason == "surplus" and (job.validation_from or job.test_from):
+        return "move the cutoffs later or raise --test-size and --validation-size"
+    if reason == "surplus" and job.balanced_columns:
+        return "pass --no-stratify or give cutoffs with --validation-from and --test-from"
+    if reason == "outside_window" and not job.hold_out_old_groups:
+        return "pass --hold-out-old-groups if groups last the whole period"
+    return {
+        "bad_embedding": "embed the rows whose vectors are zero or not finite again",
+        "undated": "pass --undated train",
+        "gap": "shorten --gap",
+        "outside_window": "leave out --time",
+        "unlabelled": f"label those rows or {_smaller_sets(job)}",
+        "surplus": "give cutoffs with --validation-from and --test-from",
+    }[reason]
 
 
 def notices(
@@ -42,13 +56,39 @@ def notices(
     return found
 
 
-def late_shards(urls: Sequence[str]) -> Notice:
-    return Notice(
-        code="late_shards",
-        message=f"{len(urls):,} files arrived after this run first began and are not in the "
-        f"split, such as {urls[0]}.",
-        remedy="Run into a new --output to include them.",
-    )
+def late_shards(urls: Sequence[str]) -> list[Notice]:
+    return [
+        Notice(
+            code="late_shards",
+            message=f"{len(urls):,} files arrived after this run first began and are not in the "
+            f"split, such as {url}.",
+            remedy="Run into a new --output to include them.",
+        )
+        for url in urls[:1]
+    ]
+
+
+def skipped_files(urls: Sequence[str]) -> list[Notice]:
+    return [
+        Notice(
+            code="skipped_files",
+            message=f"{len(urls):,} files among the shards were not read, such as {url}.",
+            remedy="If they are shards, end their names with .parquet or .npy, or name each one.",
+        )
+        for url in urls[:1]
+    ]
+
+
+def empty_keys(job: Job, keyed_rows: Sequence[int]) -> list[Notice]:
+    return [
+        Notice(
+            code="empty_key",
+            message=f"The key {key!r} is empty in every row, so it ties nothing.",
+            remedy="Check --group-by.",
+        )
+        for key, rows in zip(job.group_by, keyed_rows, strict=True)
+        if not rows
+    ]
 
 
 def _sizes(job: Job, report: Report, picks: Sequence[Pick]) -> Iterator[Notice]:
@@ -57,14 +97,18 @@ def _sizes(job: Job, report: Report, picks: Sequence[Pick]) -> Iterator[Notice]:
             f"The cap of {100 * job.max_held_out_share:g}% of the rows binds",
             "Accept it with a larger --half-width, raise --max-held-out-share or add data.",
         ),
+        "rest": (
+            "The formula takes at most half of the rows that the given size leaves",
+            "Accept it, or lower the given size.",
+        ),
         "scarce": (
             "Too few groups can be held out" + " in the time window" * bool(job.time),
-            _more_groups(job),
+            _more_groups(job, report),
         ),
         "coarse": ("The groups are too large to fit", "Accept it, or use a finer --group-by."),
         "train": (
             "The held-out sets shrank so that train is not smaller than they are",
-            "Accept it with a larger --half-width, or set --validation-from and --test-from.",
+            f"Accept it, {_smaller_sets(job)}, or give --validation-from and --test-from.",
         ),
     }
     short: dict[str, list[str]] = {}
@@ -73,7 +117,9 @@ def _sizes(job: Job, report: Report, picks: Sequence[Pick]) -> Iterator[Notice]:
         size, need = report.sizes[pick.name], pick.need
         effective = size.effective_rows or 0
         if need.effective and effective < need.effective * (1 - 1e-9):
-            short.setdefault(pick.limit, []).append(
+            short.setdefault(
+                "rest" if pick.limit == "cap" and need.is_rest else pick.limit, []
+            ).append(
                 f"{pick.name} reaches a half-width of {size.half_width:.3g}, not "
                 f"{job.half_width:g} ({math.floor(effective):,} of {need.effective:,} effective)"
             )
@@ -102,7 +148,7 @@ def _sizes(job: Job, report: Report, picks: Sequence[Pick]) -> Iterator[Notice]:
         yield Notice(
             code="surplus",
             message=f"{surplus:,} rows in the held-out windows are unused, and {held:,} used.",
-            remedy=f"To use them, {_EXCLUSION_REMEDIES['surplus']}.",
+            remedy=f"To use them, {_fewer_excluded(job, 'surplus')}.",
         )
     if job.time and report.sizes["train"].rows < max((pick.rows for pick in picks), default=0):
         yield Notice(
@@ -112,13 +158,14 @@ def _sizes(job: Job, report: Report, picks: Sequence[Pick]) -> Iterator[Notice]:
         )
 
 
-def _more_groups(job: Job) -> str:
-    if job.validation_from or job.test_from:
-        return "Accept it, or move --validation-from and --test-from earlier."
-    if job.hold_out_old_groups:
-        return "Accept it, or raise --max-held-out-share, which also limits the old groups."
+def _more_groups(job: Job, report: Report) -> str:
     if job.time:
-        return "Accept it, or pass --hold-out-old-groups."
+        remedies = ["give earlier cutoffs with --validation-from and --test-from"]
+        if job.hold_out_old_groups:
+            remedies.append("raise --max-held-out-share, which limits the old groups too")
+        elif "outside_window" in report.excluded:
+            remedies.append("pass --hold-out-old-groups")
+        return f"Accept it, or {', or '.join(remedies)}."
     return f"Accept it, or raise --max-group-rows{' or --threshold' * job.has_vectors}."
 
 
@@ -212,7 +259,7 @@ def enforce(job: Job, report: Report) -> None:
             f"The train set would be empty (excluded: {reasons or 'none'}). {remedy}."
         )
     if excluded > job.max_excluded_share * rows:
-        remedies = [_EXCLUSION_REMEDIES[reason] for reason in by_size[:2]]
+        remedies = [_fewer_excluded(job, reason) for reason in by_size[:2]]
         enough = min(1, (100 * excluded // rows + 1) / 100)
         raise UnsplittableError(
             f"{excluded / rows:.1%} of the rows would be excluded ({reasons}), and "

@@ -1,6 +1,6 @@
 """The columns that a job reads, checked in every shard, and their types across shards."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import pyarrow as pa
 
@@ -63,6 +63,35 @@ def vector_type(url: str, schema: pa.Schema, name: str) -> pa.DataType:
             f"{url}: column {name!r} (--embedding-column) holds {kind}, not lists of numbers."
         )
     return inner
+
+
+def _family(kind: pa.DataType) -> str:
+    """Equal values of the types in one family have the same spelling."""
+    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+    if is_number or values.is_text(kind) or kind in (pa.binary(), pa.large_binary()):
+        return "text"
+    return "time" if pa.types.is_date(kind) or pa.types.is_timestamp(kind) else str(kind)
+
+
+def mixed(job: Job, examples: Mapping[pa.Schema, str]) -> list[str]:
+    """The compared columns whose type differs between shards, given a shard of each schema.
+
+    Refuses those whose values could not be matched, since a key would then silently not tie.
+    """
+    names = []
+    for flag, name in wanted(job):
+        kinds = {values.plain_type(s.field(name).type): url for s, url in examples.items()}
+        kinds.pop(pa.null(), None)
+        if flag == "--time" or len(kinds) < 2:
+            continue
+        families = {_family(kind): f"{kind} in {url}" for kind, url in kinds.items()}
+        if len(families) > 1:
+            raise InputError(
+                f"Column {name!r} ({flag}) is {' but '.join(families.values())}, so equal values "
+                "would not match. Store it in one type."
+            )
+        names.append(name)
+    return names
 
 
 def common_type(schemas: Iterable[pa.Schema], name: str) -> pa.DataType:

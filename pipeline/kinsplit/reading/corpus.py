@@ -72,6 +72,8 @@ class Corpus:
     block_rows: int
     id_type: pa.DataType
     label_type: pa.DataType | None
+    #: The compared columns whose type differs between shards.
+    mixed_columns: list[str]
     #: The vectors' dimensions, or 0, and a type that holds every shard's values exactly.
     width: int
     vector_dtype: str
@@ -116,6 +118,7 @@ def read_corpus(job: Job, listing: Listing, tuning: Tuning) -> Corpus:
         schema, bounds = parquet.read_footer(shard.file.url)
         if bounds[-1]:
             columns.check(job, shard.file.url, schema)
+            # Shards share one copy of each schema.
             schema = schemas.setdefault(schema.remove_metadata(), schema.remove_metadata())
         return parquet.Footer(schema, _far_apart(bounds))
 
@@ -147,6 +150,7 @@ def read_corpus(job: Job, listing: Listing, tuning: Tuning) -> Corpus:
         block_rows=tuning.block_rows or block_rows,
         id_type=pa.large_string() if job.positional_ids else _id_type(list(schemas), job.id),
         label_type=columns.common_type(schemas, job.label) if job.label else None,
+        mixed_columns=columns.mixed(job, {f.schema: s.file.url for s, f in footers.items()}),
         width=width,
         vector_dtype=np.result_type(np.float16, *dtypes).newbyteorder("<").str,
     )

@@ -7,8 +7,14 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from kinsplit.errors import InputError
+from kinsplit.job import Job
 from kinsplit.runtime import store
 from kinsplit.runtime.store import File
+
+_PARQUET = re.compile(r"\.(parquet|parq|pq)(\.(gzip|gz|snappy|zstd?|br|lz4))?$", re.IGNORECASE)
+_NPY = re.compile(r"\.npy$", re.IGNORECASE)
+#: What corpora are known to keep beside their shards.
+_SIDECAR = re.compile(r"\.(parquet|np[yz]|tar|json|toml|md|txt|crc|jpe?g|png|webp)$", re.IGNORECASE)
 
 
 class Listed(NamedTuple):
@@ -23,34 +29,49 @@ class Listing(NamedTuple):
     embeddings: list[Listed]
 
 
-def list_shards(
-    urls: Sequence[str], flag: str, suffixes: tuple[str, ...], skip: Sequence[str]
-) -> list[Listed]:
-    """The files that the URLs name, in natural order, except those below a folder in `skip`."""
+def list_corpus(job: Job) -> tuple[Listing, list[str]]:
+    """The job's shards, and the files beside them that might be shards under another name."""
+    own = (f"{job.output}/", f"{job.work}/", f"{job.output}/manifest/", f"{job.output}/links/")
+    metadata, others = _list(job.metadata, "--metadata", _PARQUET, own)
+    embeddings, more = _list(job.embeddings, "--embeddings", _NPY, own)
+    taken = {shard.file for shard in (*metadata, *embeddings)}
+    strays = {file.url for file in (*others, *more) if file.size and file not in taken}
+    return Listing(metadata, embeddings), sorted(u for u in strays if not _SIDECAR.search(u))
+
+
+def _list(
+    urls: Sequence[str], flag: str, kind: re.Pattern[str], own: tuple[str, ...]
+) -> tuple[list[Listed], list[File]]:
+    """The shards that the URLs name, in natural order, and the other files there."""
     files: dict[str, File] = {}
-    bases = []
-    for given in urls:
-        base, found = _expand(store.absolute(given), suffixes)
-        found = [file for file in found if not file.url.startswith(tuple(f"{s}/" for s in skip))]
+    bases, others = [], []
+    for url in urls:
+        if single := store.stat(url):
+            base, found = url.rpartition("/")[0], [single]
+        else:
+            base, visible = _expand(url)
+            # The output may be inside the input folder, or the input inside the output.
+            skipped = tuple(folder for folder in own if not f"{base}/".startswith(folder))
+            visible = [file for file in visible if not file.url.startswith(skipped)]
+            found = [file for file in visible if kind.search(file.url)]
+            others += visible
         if not found:
-            raise InputError(f"{flag} {given}: no {suffixes[0]} file is there. Check the path.")
+            suffix = ".npy" if kind is _NPY else ".parquet"
+            raise InputError(f"{flag} {url}: no {suffix} file is there. Check the path.")
         files |= {file.url: file for file in found}
         bases.append(base)
     # Names must not change when shards are added, so they start from what the user named.
     common = posixpath.commonprefix([f"{base.rstrip('/')}/" for base in bases]).rpartition("/")[0]
     named = [Listed(url.removeprefix(f"{common}/"), file) for url, file in files.items()]
-    return sorted(named, key=lambda shard: (_natural(shard.name), shard.name))
+    return sorted(named, key=lambda shard: (_natural(shard.name), shard.name)), others
 
 
-def _expand(url: str, suffixes: tuple[str, ...]) -> tuple[str, list[File]]:
-    if file := store.stat(url):
-        return url.rpartition("/")[0], [file]
+def _expand(url: str) -> tuple[str, list[File]]:
     base, files = url, store.files_under(url)
     if not files and (magic := re.search(r"[*?\[]", url)):
         base, files = url[: magic.start()].rpartition("/")[0], store.files_matching(url)
     # Spark and Hive keep markers, checksums and unfinished files under names like these.
-    visible = [file for file in files if not re.search(r"/[._]", file.url[len(base) :])]
-    return base, [file for file in visible if file.url.lower().endswith(suffixes)]
+    return base, [file for file in files if not re.search(r"/[._]", file.url[len(base) :])]
 
 
 def _natural(name: str) -> list[int | str]:
@@ -58,7 +79,7 @@ def _natural(name: str) -> list[int | str]:
 
 
 def _stem(name: str) -> str:
-    return posixpath.splitext(name)[0]
+    return _PARQUET.sub("", _NPY.sub("", name))
 
 
 def _numbers(name: str) -> tuple[int, ...]:

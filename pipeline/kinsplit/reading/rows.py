@@ -1,6 +1,7 @@
 """The rows stage: read the metadata once, check the ids, and keep what later stages need."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +39,8 @@ class RowFiles(NamedTuple):
     prefix: str
     class_columns: int
     keys: list[Parcel]
+    #: For each key, the rows that have a value.
+    keyed_rows: list[int]
     #: (row of the block, tag) where a clash was settled.
     moved_tags: list[tuple[int, int]]
 
@@ -60,6 +63,7 @@ class Scan(NamedTuple):
     job: Job
     id_type: pa.DataType
     label_type: pa.DataType | None
+    mixed_columns: list[str]
     ids: Exchange
 
 
@@ -67,7 +71,7 @@ def read_rows(stage: Stage, job: Job, corpus: Corpus) -> list[RowFiles]:
     """Each block's files. Raises `InputError` on a missing or repeated id, or a bad time."""
     budget = stage.budget
     ids = Exchange(HASHED, budget.parts(corpus.rows * HASHED.itemsize), budget.fan_out)
-    scan = Scan(job, corpus.id_type, corpus.label_type, ids)
+    scan = Scan(job, corpus.id_type, corpus.label_type, corpus.mixed_columns, ids)
     scanned = stage.map("scan", _scan, [(block, scan) for block in corpus.blocks])
     files = [own for own, _ in scanned]
     buckets = ids.deliver(stage, "ids", exchange.flatten(spills for _, spills in scanned))
@@ -80,6 +84,15 @@ def read_rows(stage: Stage, job: Job, corpus: Corpus) -> list[RowFiles]:
     return files
 
 
+@contextmanager
+def _naming(piece: Piece, column: str | None, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except values.BadValueError as error:
+        place = f"{piece.url}, row {piece.start + error.index}, column {column!r}"
+        raise InputError(f"{place}: {error}. {remedy}.") from None
+
+
 def _read_piece(piece: Piece, scan: Scan) -> pa.Table:
     """The piece's values, in types that are the same for every shard."""
     job = scan.job
@@ -88,6 +101,9 @@ def _read_piece(piece: Piece, scan: Scan) -> pa.Table:
     if names:
         batches = list(parquet.read_batches(piece.url, names, piece.start, piece.stop))
         raw = {name: pa.concat_arrays([values.plain(b[name]) for b in batches]) for name in names}
+    for name in scan.mixed_columns:
+        with _naming(piece, name, "Store the column in one type in all shards"):
+            values.check_unrounded(raw[name])
     if job.positional_ids:
         numbers = pa.array(np.arange(piece.start, piece.stop)).cast(pa.string())
         ids = pc.binary_join_element_wise(piece.name, numbers, ":")
@@ -108,14 +124,8 @@ def _read_piece(piece: Piece, scan: Scan) -> pa.Table:
     for number, key in enumerate(job.group_by):
         parts = [values.as_bytes(raw[name]) for name in columns.key_parts(key)]
         table[f"key_{number}"] = values.joined(parts)
-    try:
-        times = raw[job.time] if job.time else pa.nulls(len(ids))
-        table["time"] = values.as_microseconds(times)
-    except values.BadValueError as error:
-        raise InputError(
-            f"{piece.url}, row {piece.start + error.index}, column {job.time!r} (--time): "
-            f"{error}. Correct it, or make it null."
-        ) from None
+    with _naming(piece, job.time, "Correct the time, or make it null"):
+        table["time"] = values.as_microseconds(raw[job.time] if job.time else pa.nulls(len(ids)))
     return pa.table(table)
 
 
@@ -152,7 +162,7 @@ def _scan(task: Task, block: Block, scan: Scan) -> tuple[RowFiles, list[Spill]]:
     kept = table.select(["id", *(["label"] if job.label else []), *class_names])
     store.write_table(task.url("values"), kept)
 
-    keys = []
+    keys, keyed_rows = [], []
     for number in range(len(job.group_by)):
         spelled = column(f"key_{number}")
         positions = block.positions[spelled.is_valid().to_numpy(zero_copy_only=False)]
@@ -160,6 +170,7 @@ def _scan(task: Task, block: Block, scan: Scan) -> tuple[RowFiles, list[Spill]]:
             HASHED, position=positions, hash=values.hash128(spelled.drop_null()), key=number
         )
         keys += exchange.put(task.url(f"key{number}"), keyed)
+        keyed_rows.append(len(keyed))
 
     bucket = tags.bucket_of(hashes, scan.ids.buckets)
     sent = records(HASHED, position=block.positions, hash=hashes, bucket=bucket)
@@ -167,7 +178,8 @@ def _scan(task: Task, block: Block, scan: Scan) -> tuple[RowFiles, list[Spill]]:
     ordered = np.sort(hashes[:, 0])
     if (ordered[2:] == ordered[:-2]).any():
         sent = sent[rank_within(hashes[:, 0], hashes[:, 1]) < 2]
-    return RowFiles(task.prefix, len(class_names), keys, []), scan.ids.send(task.url("ids"), sent)
+    files = RowFiles(task.prefix, len(class_names), keys, keyed_rows, [])
+    return files, scan.ids.send(task.url("ids"), sent)
 
 
 def _check_ids(

@@ -45,6 +45,19 @@ def is_bytes(kind: pa.DataType) -> bool:
     return kind in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(kind)
 
 
+def _without_trailing_zeros(values: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(values.cast(pa.string()), r"\.0*$|(\..*?)0+$", r"\1")
+
+
+def check_unrounded(values: pa.Array) -> None:
+    """Refuse floats so large that they may be rounded integers, which would equal none."""
+    if pa.types.is_floating(values.type):
+        exact_below = 2.0 ** (np.finfo(f"f{values.type.byte_width}").nmant + 1)
+        index = pc.index(pc.greater_equal(pc.abs(values.cast(pa.float64())), exact_below), True)
+        if (row := index.as_py()) >= 0:
+            raise BadValueError(row, f"the float {values[row]} is too large to be exact")
+
+
 def as_bytes(values: pa.Array) -> pa.Array:
     """Each value's spelling, or null where it is null, NaN or empty. 7, 7.0 and "7" are equal."""
     if pa.types.is_floating(values.type):
@@ -54,10 +67,11 @@ def as_bytes(values: pa.Array) -> pa.Array:
         text = pc.if_else(whole, integers.cast(pa.string()), values.cast(pa.string()))
         values = pc.if_else(pc.is_nan(numbers), None, text)
     elif pa.types.is_decimal(values.type):
-        values = pc.replace_substring_regex(values.cast(pa.string()), r"\.0*$|(\..*?)0+$", r"\1")
+        values = _without_trailing_zeros(values)
     elif pa.types.is_timestamp(values.type):
-        text = values.cast(pa.timestamp(values.type.unit)).cast(pa.string())
-        values = pc.replace_substring_regex(text, r"\.0*$|(\..*?)0+$", r"\1")
+        text = _without_trailing_zeros(values.cast(pa.timestamp(values.type.unit)))
+        # Some writers store a day as its midnight.
+        values = pc.replace_substring_regex(text, " 00:00:00$", "")
     elif not is_bytes(values.type):
         values = values.cast(pa.large_string())
     spelled = values.cast(pa.large_binary())
@@ -110,6 +124,7 @@ def as_microseconds(values: pa.Array) -> Ints:
         return np.full(len(values), UNDATED)
     if is_text(values.type):
         text = pc.utf8_trim_whitespace(values)
+        text = pc.replace_substring_regex(text, r" ([+-]\d\d:?\d\d)$", r"\1")
         dated = pc.not_equal(text, "").fill_null(False)
         # DuckDB alone would read 01-02-03 as a day in the year 1.
         parse = r"if(regexp_matches(v, '^\d{4}-'), epoch_us(try_cast(v AS TIMESTAMPTZ)), NULL)"

@@ -2,8 +2,11 @@
 
 import logging
 import os
+import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from multiprocessing import resource_tracker
+from threading import current_thread, main_thread
 from unittest import mock
 
 import dask
@@ -25,6 +28,29 @@ _TASK_BYTES = (8 * 2**20, 256 * 2**20)
 
 
 @contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Hold Ctrl-C back until the end. Processes started meanwhile never see one.
+
+    A terminal sends it to the workers too, and each would print a traceback.
+    """
+    if current_thread() is not main_thread() or not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    # Starting the tracker would unblock the signal again.
+    resource_tracker.ensure_running()
+    received: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.signal(signal.SIGINT, handler)
+    if received:
+        signal.raise_signal(signal.SIGINT)
+
+
+@contextmanager
 def local_client(workers: int | None = None, worker_bytes: int | None = None) -> Iterator[Client]:
     """A cluster of one-thread processes that listens on loopback only."""
     usable = int(0.8 * MEMORY_LIMIT)
@@ -37,24 +63,22 @@ def local_client(workers: int | None = None, worker_bytes: int | None = None) ->
         "distributed.nanny.pre-spawn-environ": environment,
         "distributed.worker.profile.enabled": False,
     }
-    with (
-        # The nanny writes the workers' variables into this process's environment too.
-        mock.patch.dict(os.environ),
-        dask.config.set(settings),
-        LocalCluster(
-            n_workers=workers,
-            threads_per_worker=1,
-            processes=True,
-            memory_limit=worker_bytes or max(MIN_WORKER_BYTES, usable // workers),
-            host="127.0.0.1",
-            protocol="tcp://",
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-            worker_dashboard_address="127.0.0.1:0",
-            silence_logs=logging.ERROR,
-        ) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
+    # The nanny writes the workers' variables into this process's environment too.
+    with mock.patch.dict(os.environ), dask.config.set(settings), ExitStack() as stack:
+        with _interrupts_deferred():
+            cluster = LocalCluster(
+                n_workers=workers,
+                threads_per_worker=1,
+                processes=True,
+                memory_limit=worker_bytes or max(MIN_WORKER_BYTES, usable // workers),
+                host="127.0.0.1",
+                protocol="tcp://",
+                dashboard_address=None,
+                scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+                worker_dashboard_address="127.0.0.1:0",
+                silence_logs=logging.ERROR,
+            )
+            client = stack.enter_context(Client(stack.enter_context(cluster), set_as_default=False))
         yield client
 
 
