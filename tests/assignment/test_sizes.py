@@ -127,3 +127,10 @@ def test_a_set_larger_than_the_pool_is_still_sized_and_stratified(split, tmp_pat
     assert result.rows("test").sum() == round(0.3 * len(labels))
     assert 4269 <= result.report.sizes["validation"].effective_rows < 4500
     assert all(reference.class_distance(labels, result.rows(name)) < 0.001 for name in HELD)
+
+
+@pytest.mark.parametrize("settings", [{}, {"time": "taken"}])
+def test_with_both_sizes_zero_everything_trains(split, tmp_path, settings):
+    vectors = corpora.with_copies(np.random.default_rng(0), 100)
+    corpus = corpora.write(tmp_path, vectors, taken=corpora.START + np.arange(100) * corpora.DAY)
+    assert split(corpus, test_size=0, validation_size=0, **settings).check().rows("train").all()

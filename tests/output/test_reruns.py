@@ -3,6 +3,8 @@
 import hashlib
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -217,3 +219,14 @@ def test_scratch_that_another_output_uses_is_kept(split, corpus, output, steps, 
     split(corpus, output=output, work=work).check()
     assert "search" not in steps.stages
     assert not work.exists()
+
+
+def test_a_run_killed_outright_resumes_to_the_same_manifests(split, corpus, output, client):
+    flags = [part for name, value in corpus.settings.items() for part in (f"--{name}", str(value))]
+    command = [sys.executable, "-m", "kinsplit", "run", *flags, "--output", str(output)]
+    command += ["--scheduler", client.scheduler.address]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
+        next(line for line in run.stderr if "search: done" in line)
+        run.kill()
+    assert not (output / "_SUCCESS").exists()
+    assert split(corpus, output=output).check().manifest.equals(split(corpus).manifest)

@@ -33,7 +33,9 @@ def run(job_file: Path | None, **flags: Any) -> None:
     job = options.make_job(job_file, flags)
     with progress.shown():
         report = kinsplit.run(job)
-    click.echo(report.model_dump_json(indent=2) if job.as_json else summary(report))
+    click.echo(
+        report.model_dump_json(indent=2, ensure_ascii=True) if job.as_json else summary(report)
+    )
 
 
 @cli.command()

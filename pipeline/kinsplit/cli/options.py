@@ -1,5 +1,6 @@
 """Flags made from `Job`'s fields, and a `Job` made from flags and a job file."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -42,13 +43,17 @@ def read_job_file(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MAX_JOB_FILE_BYTES:
             raise SettingsError(f"{path} is too large for a job file. Name data with --metadata.")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text)
     except OSError as error:
         raise SettingsError(f"Cannot read the job file {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise SettingsError(f"The job file {path} is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise SettingsError(f"The job file {path} is not valid TOML: {error}.") from None
+        # Quoting the line shows what an editor hides, such as a no-break space.
+        place = re.search(r"at line (\d+)", str(error))
+        line = ": " + ascii(text.split("\n")[int(place[1]) - 1][:200]) if place else "."
+        raise SettingsError(f"The job file {path} is not valid TOML: {error}{line}") from None
 
 
 def make_job(job_file: Path | None, flags: dict[str, Any]) -> Job:

@@ -152,11 +152,10 @@ class Stage:
     ) -> T:
         """Combine `function(*job)` over the jobs on the workers, in a tree of fixed shape."""
         level = self._submit(step, [partial(function, *job) for job in jobs])
+        # Combining goes first, or every job's result would be held at once.
+        submit = partial(self.client.submit, _guarded, combine, pure=False, priority=1)
         while True:
-            level = [
-                self.client.submit(_guarded, combine, *level[n : n + _FAN_IN], pure=False)
-                for n in range(0, len(level), _FAN_IN)
-            ]
+            level = [submit(*level[n : n + _FAN_IN]) for n in range(0, len(level), _FAN_IN)]
             if len(level) == 1:
                 return cast("T", self._wait(step, level)[0])
 
