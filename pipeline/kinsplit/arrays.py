@@ -8,7 +8,10 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
+Singles = NDArray[np.float32]
 Mask = NDArray[np.bool_]
+#: (rows, length) small whole numbers that stand for vectors: see `search.codes`.
+Codes = NDArray[np.int8]
 #: A one-dimensional structured array: what tasks store and exchange.
 Records = NDArray[Any]
 

@@ -33,6 +33,7 @@ from kinsplit.runtime.tasks import Runner, digest
 from kinsplit.runtime.work import Work
 from kinsplit.seal import rounds
 from kinsplit.seal.rounds import Linked
+from kinsplit.seal.stage import Coded
 from kinsplit.search.fit import fit
 from kinsplit.search.stage import search
 from kinsplit.tuning import Tuning
@@ -119,7 +120,7 @@ def _link(runner: Runner, job: Job, tuning: Tuning, corpus: Corpus, listing: Lis
     key = digest(ids, job.label, job.class_columns, job.time, job.group_by)
     files = runner.run("rows", key, read_rows, job, corpus)
     links = runner.run("keys", key, link_keys, files) if job.group_by else []
-    fitted, blocks = None, []
+    fitted, coded = None, []
     bad_rows: list[list[Parcel]] = [[] for _ in files]
     if job.threshold is not None:
         embedded = digest(ids, job.embedding_column)
@@ -131,13 +132,15 @@ def _link(runner: Runner, job: Job, tuning: Tuning, corpus: Corpus, listing: Lis
         sample_from = list(zip(files, blocks, strict=True))
         fitted = runner.run("fit", searched, fit, job, corpus.rows, sample_from, tuning)
         route_from = list(zip(corpus.blocks, blocks, strict=True))
-        pairs, bad_rows = runner.run("search", searched, search, fitted, job.threshold, route_from)
+        pairs, encoded = runner.run("search", searched, search, fitted, job.threshold, route_from)
+        coded = [Coded(own, done.codes) for own, done in zip(blocks, encoded, strict=True)]
+        bad_rows = [done.bad_rows for done in encoded]
         links, key = links + pairs, digest(key, searched)
     sources = [
         Source(*own, timed=bool(job.time))
         for own in zip(corpus.blocks, files, bad_rows, strict=True)
     ]
-    return Linked(digest(key, job.undated), sources, links, blocks, fitted)
+    return Linked(digest(key, job.undated), sources, links, coded, fitted)
 
 
 def _run_stages(

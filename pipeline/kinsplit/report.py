@@ -83,6 +83,7 @@ class Search(_Section):
     exact: bool
     cells: int
     cells_per_row: float
+    code_length: int
     search_sketch: int
     seal_sketch: int
 

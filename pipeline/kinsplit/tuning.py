@@ -19,7 +19,7 @@ class Tuning:
     most_cells_per_row: int = 8
     #: Above this many cells they form two levels.
     flat_cells: int = 1_024
-    #: Principal coordinates in a sketch. None measures the cheapest length on the sample.
+    #: Coordinates in a sketch, a multiple of 4. None measures the cheapest on the sample.
     sketch_length: int | None = None
     #: Rows of candidate groups that may meet in one task.
     pool_rows: int = 1_000_000

@@ -10,7 +10,7 @@ from kinsplit.tuning import Tuning
 from tests import corpora, reference
 
 #: Each row goes to one cell of a handful of rows, and the sketch is all but useless.
-CRIPPLED = Tuning(block_rows=1000, exact_rows=0, cell_rows=8, most_cells_per_row=1, sketch_length=2)
+CRIPPLED = Tuning(block_rows=1000, exact_rows=0, cell_rows=8, most_cells_per_row=1, sketch_length=4)
 
 
 def leaking_rows(result):

@@ -1,6 +1,7 @@
 """The `kinsplit` command. Results go to standard output, and everything else to standard error."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import kinsplit
 from kinsplit.cli import options, progress
 from kinsplit.cli.summary import printable, summary
 from kinsplit.errors import KinsplitError
+from kinsplit.runtime.processes import workers_preloaded
 
 _INTERRUPTED = 130
 
@@ -31,7 +33,9 @@ def run(job_file: Path | None, **flags: Any) -> None:
     to another job, 75 worth a retry.
     """
     job = options.make_job(job_file, flags)
-    with progress.shown():
+    is_local = not (job.scheduler or job.dry_run)
+    preloaded = workers_preloaded(["kinsplit.cli.preload"]) if is_local else nullcontext()
+    with preloaded, progress.shown():
         report = kinsplit.run(job)
     click.echo(
         report.model_dump_json(indent=2, ensure_ascii=True) if job.as_json else summary(report)

@@ -71,6 +71,7 @@ def results(job: Job, fit: Fit | None, sealed: Sealed, published: Published) -> 
             exact=fit.cells == 1,
             cells=fit.cells,
             cells_per_row=round(fit.cells_per_row, 2),
+            code_length=fit.code_length,
             search_sketch=fit.search_sketch,
             seal_sketch=fit.seal_sketch,
         )

@@ -2,11 +2,8 @@
 
 import logging
 import os
-import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from multiprocessing import resource_tracker
-from threading import current_thread, main_thread
 from unittest import mock
 
 import dask
@@ -16,6 +13,7 @@ from distributed.system import MEMORY_LIMIT
 
 from kinsplit.errors import RetryError, SettingsError
 from kinsplit.job import MIN_WORKER_BYTES, Job
+from kinsplit.runtime import processes
 from kinsplit.runtime.tasks import Budget
 from kinsplit.tuning import Tuning
 
@@ -28,44 +26,19 @@ _TASK_BYTES = (8 * 2**20, 256 * 2**20)
 
 
 @contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """Hold Ctrl-C back until the end. Processes started meanwhile never see one.
-
-    A terminal sends it to the workers too, and each would print a traceback.
-    """
-    if current_thread() is not main_thread() or not hasattr(signal, "pthread_sigmask"):
-        yield
-        return
-    # Starting the tracker would unblock the signal again.
-    resource_tracker.ensure_running()
-    received: list[int] = []
-    handler = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        signal.signal(signal.SIGINT, handler)
-    if received:
-        signal.raise_signal(signal.SIGINT)
-
-
-@contextmanager
 def local_client(workers: int | None = None, worker_bytes: int | None = None) -> Iterator[Client]:
     """A cluster of one-thread processes that listens on loopback only."""
     usable = int(0.8 * MEMORY_LIMIT)
     workers = workers or max(1, min(CPU_COUNT, usable // (worker_bytes or 2**30)))
-    # Dask's own allocator setting hands every large array back to the system, and the page
-    # faults of getting the next one then cost as much as the arithmetic.
-    allocator = {"MALLOC_TRIM_THRESHOLD_": 2**26, "MALLOC_MMAP_THRESHOLD_": 2**25}
-    environment = dask.config.get("distributed.nanny.pre-spawn-environ") | allocator
+    environment = dask.config.get("distributed.nanny.pre-spawn-environ")
     settings = {
-        "distributed.nanny.pre-spawn-environ": environment,
+        "distributed.nanny.pre-spawn-environ": environment | processes.WORKER_ENVIRONMENT,
+        "distributed.worker.multiprocessing-method": processes.START_METHOD.get(),
         "distributed.worker.profile.enabled": False,
     }
     # The nanny writes the workers' variables into this process's environment too.
     with mock.patch.dict(os.environ), dask.config.set(settings), ExitStack() as stack:
-        with _interrupts_deferred():
+        with processes.interrupts_deferred():
             cluster = LocalCluster(
                 n_workers=workers,
                 threads_per_worker=1,

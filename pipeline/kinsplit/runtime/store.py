@@ -115,19 +115,32 @@ def read_if_present(url: str) -> bytes | None:
     return None
 
 
+def _check_length(url: str, length: int, expected: int) -> None:
+    if length != expected:
+        raise OSError(f"{url} gave {length} bytes where {expected} were expected")
+
+
 def read_ranges(ranges: Sequence[tuple[str, int, int]], dtype: np.dtype[Any]) -> Array:
     """Byte ranges (url, start, stop) of one store, end to end, as a flat array."""
     ranges = [(url, start, stop) for url, start, stop in ranges if stop > start]
     buffer = np.empty(sum(stop - start for _, start, stop in ranges), np.uint8)
     filled = 0
+    if ranges and isinstance(_locate(ranges[0][0])[0], LocalFileSystem):
+        for url, start, stop in ranges:
+            with open(url, "rb") as file:
+                file.seek(start)
+                _check_length(
+                    url, file.readinto(buffer[filled:][: stop - start].data), stop - start
+                )
+            filled += stop - start
+        return buffer.view(dtype)
     for first in range(0, len(ranges), _RANGES_AT_ONCE):
         urls, starts, stops = map(list, zip(*ranges[first : first + _RANGES_AT_ONCE], strict=True))
         pieces = _locate(urls[0])[0].cat_ranges(urls, starts, stops, on_error="raise")
         for url, start, stop, piece in zip(urls, starts, stops, pieces, strict=True):
             if isinstance(piece, Exception):
                 raise piece
-            if len(piece) != stop - start:
-                raise OSError(f"{url} gave {len(piece)} bytes where {stop - start} were expected")
+            _check_length(url, len(piece), stop - start)
             buffer[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
             filled += len(piece)
     return buffer.view(dtype)

@@ -9,11 +9,10 @@ from kinsplit.assignment.stage import assign
 from kinsplit.groups.members import Grouped, Source
 from kinsplit.groups.stage import Grouping, group
 from kinsplit.job import Job
-from kinsplit.reading.vectors import Vectors
 from kinsplit.runtime.exchange import Parcel
 from kinsplit.runtime.tasks import Runner, digest
 from kinsplit.seal import cost
-from kinsplit.seal.stage import Round, Terms, seal
+from kinsplit.seal.stage import Coded, Round, Terms, seal
 from kinsplit.search.fit import Fit
 from kinsplit.tuning import Tuning
 
@@ -25,7 +24,7 @@ class Linked:
     key: str
     sources: list[Source]
     links: list[Parcel]
-    vectors: Sequence[Vectors]
+    coded: Sequence[Coded]
     fit: Fit | None
 
 
@@ -67,7 +66,7 @@ def split(runner: Runner, job: Job, tuning: Tuning, linked: Linked) -> Sealed:
                 share = min(1, tuning.seal_sample_rows / max(1, held_out))
         terms = Terms(linked.fit, job.threshold, share)
         done = [result.rows_of(block) for block in range(len(blocks))]
-        pairs = list(zip(blocks, linked.vectors, strict=True))
+        pairs = list(zip(blocks, linked.coded, strict=True))
         rounds.append(runner.run("seal", key, seal, terms, assignment, pairs, done))
         if not rounds[-1].missed:
             break

@@ -1,11 +1,12 @@
 """One round of the seal: compare the unsealed rows of held-out groups with every row, exactly."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kinsplit.arrays import Records, records
+from kinsplit.arrays import Mask, Records, records
 from kinsplit.assignment.rules import TRAIN, Assignment, Lot
 from kinsplit.errors import BrokenPromiseError
 from kinsplit.groups import forest
@@ -14,14 +15,22 @@ from kinsplit.reading.vectors import Vectors
 from kinsplit.runtime import exchange
 from kinsplit.runtime.exchange import Parcel
 from kinsplit.runtime.tasks import Stage, Task
-from kinsplit.search import cosine, sketch, tiles
+from kinsplit.search import tiles
 from kinsplit.search.fit import Fit
+from kinsplit.search.tiles import Side
 
 INDEX = np.dtype(np.int64)
 #: A pair that the search missed, and the groups of its two rows.
 _MISS = np.dtype([("u", np.int64), ("v", np.int64), ("link", forest.LINK)])
-#: Corpus rows that are sketched at once.
-_CHUNK_VALUES = 2**21
+#: Corpus vectors that are read at once.
+_CHUNK_BYTES = 2**23
+
+
+class Coded(NamedTuple):
+    """A block's vectors, and the codes that the search stored for them."""
+
+    vectors: Vectors
+    codes: list[Parcel]
 
 
 class Terms(NamedTuple):
@@ -58,18 +67,20 @@ def seal(
     stage: Stage,
     terms: Terms,
     assignment: Assignment,
-    blocks: Sequence[tuple[Grouped, Vectors]],
+    blocks: Sequence[tuple[Grouped, Coded]],
     sealed: Sequence[list[Parcel]],
 ) -> Round:
-    width = blocks[0][1].width
-    query = np.dtype([("position", np.int64), ("group", np.int64), blocks[0][1].field])
+    vectors = blocks[0][1].vectors
+    fields = [vectors.field, terms.fit.field, ("position", np.int64), ("group", np.int64)]
+    query = np.dtype(fields, align=True)
     jobs = [(*b, done, assignment, terms, query) for b, done in zip(blocks, sealed, strict=True)]
     selected = stage.map("select", _select, jobs)
     queries = exchange.flatten(own for _, own in selected)
     count = exchange.count(queries)
     # A small corpus has too few blocks to keep the threads busy.
     least_batches = stage.budget.threads // min(stage.budget.threads, len(blocks))
-    batch_rows = min(stage.budget.task_bytes // (4 * width), -(-count // least_batches))
+    most_rows = stage.budget.task_bytes // (query.itemsize + 4 * vectors.width)
+    batch_rows = min(most_rows, -(-count // least_batches))
     gathers = [(batch, query) for batch in exchange.batches(queries, batch_rows)]
     batches = stage.map("gather", _gather, gathers)
     compared = stage.map(
@@ -93,7 +104,7 @@ def seal(
 def _select(
     task: Task,
     block: Grouped,
-    vectors: Vectors,
+    coded: Coded,
     sealed: Sequence[Parcel],
     assignment: Assignment,
     terms: Terms,
@@ -109,9 +120,10 @@ def _select(
     for start in range(0, len(rows), step):
         part = rows[start : start + step]
         position = block.source.block.start + part
-        own = records(
-            query, position=position, group=members.group[part], vector=vectors.take(part)
-        )
+        stored = coded.vectors.take(part)
+        # Encoded afresh, a row meets itself only if the stored codes belong to these vectors.
+        code = terms.fit.coder().encode(stored)[0]
+        own = records(query, position=position, group=members.group[part], vector=stored, code=code)
         queries += exchange.put(task.url(start), own)
     return exchange.put(task.url("rows"), rows), queries
 
@@ -121,36 +133,50 @@ def _gather(task: Task, parcels: Sequence[Parcel], query: np.dtype[Any]) -> list
     return exchange.put(task.url("queries"), exchange.load(parcels, query))
 
 
+def _chunks(task: Task, coded: Coded, fit: Fit, bad: Mask) -> Iterator[tuple[int, Side]]:
+    """A block's usable rows. A chunk's vectors are read only if its codes leave some doubt."""
+    vector_bytes = np.dtype([coded.vectors.field]).itemsize
+    chunk_bytes, start = min(_CHUNK_BYTES, task.budget.task_bytes), 0
+    for parcels in exchange.batches(coded.codes, chunk_bytes // vector_bytes):
+        codes = exchange.load(parcels, np.dtype([fit.field]))["code"]
+        stop = start + len(codes)
+        rows = np.flatnonzero(~bad[start:stop])
+        stored = cache(partial(coded.vectors.read, start, stop))
+        yield start, Side(codes.take(rows, axis=0), rows, stored)
+        start = stop
+    if start != len(bad):
+        raise BrokenPromiseError("The seal lacks the codes of some rows, so it proves nothing.")
+
+
 def _compare(
     task: Task,
     block: Grouped,
-    vectors: Vectors,
+    coded: Coded,
     batch: Sequence[Parcel],
     query: np.dtype[Any],
     terms: Terms,
 ) -> _Compared:
     members, queries = block.load(), exchange.load(batch, query)
-    basis = terms.fit.basis(terms.fit.seal_sketch)
-    left = sketch.sketched(queries["vector"], basis)
+    sieve = tiles.sieve(terms.fit.coder(), terms.threshold, terms.fit.seal_sketch)
+    right = Side(queries["code"].copy(), np.arange(len(queries)), lambda: queries["vector"])
     missed, leaking = np.empty(0, _MISS), np.zeros(len(queries), bool)
     pairs = missed_pairs = met_itself = 0
-    for start, stored in vectors.chunks(_CHUNK_VALUES // vectors.width):
-        rows = start + np.flatnonzero(~members.bad[start : start + len(stored)])
-        right = sketch.sketched(stored if len(rows) == len(stored) else stored[rows - start], basis)
-        positions, groups = block.source.block.start + rows, members.group[rows]
-        for a, b in tiles.pairs(left, right, terms.threshold):
-            pairs += len(a)
-            met_itself += int(np.sum(queries["position"][a] == positions[b]))
-            apart = queries["group"][a] != groups[b]
-            a, b = a[apart], b[apart]
-            missed_pairs += len(a)
-            leaking[a] = True
-            kept = forest.spanning(queries["group"][a], groups[b])
-            a, b = a[kept], b[kept]
-            similarity = cosine.exact(left.stored, a, right.stored, b)
-            links = forest.pair_links(queries["position"][a], positions[b], similarity)
-            found = records(_MISS, u=queries["group"][a], v=groups[b], link=links)
-            missed = _joined(missed, found) if len(a) else missed
+    for start, left in _chunks(task, coded, terms.fit, members.bad):
+        for found in tiles.pairs(left, right, sieve):
+            positions = block.source.block.start + start + found.a
+            groups, query_groups = members.group[start + found.a], queries["group"][found.b]
+            pairs += len(groups)
+            met_itself += int(np.sum(queries["position"][found.b] == positions))
+            apart = np.flatnonzero(groups != query_groups)
+            if len(apart):
+                b = found.b[apart]
+                missed_pairs += len(b)
+                leaking[b] = True
+                links = forest.pair_links(
+                    queries["position"][b], positions[apart], found.similarity[apart]
+                )
+                new = records(_MISS, u=query_groups[apart], v=groups[apart], link=links)
+                missed = _joined(missed, new)
     return _Compared(
         exchange.put(task.url("missed"), missed["link"]),
         exchange.put(task.url("leaking"), queries["position"][leaking & (terms.share < 1)]),

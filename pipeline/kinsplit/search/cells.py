@@ -1,162 +1,116 @@
-"""Cells: spherical k-means on projected vectors, in whole numbers.
+"""Cells: k-means on codes.
 
-Which pairs the search finds depends on the cells, and a float score depends on the batch, the
-thread count and the processor. So every factor here is a whole number, small enough that each
-partial sum of a product stays below 2**24. A float32 matrix product is then exact.
+Which pairs the search finds depends on the cells. All arithmetic here is on whole numbers, so they
+depend on neither the batch, the thread count nor the processor.
 """
 
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from kinsplit.arrays import Array, Floats, Ints, run_heads, run_starts
-from kinsplit.search import cosine
-from kinsplit.search.cosine import Singles
+from kinsplit.arrays import Array, Codes, Ints
+from kinsplit.kernel import panels, rounding
+from kinsplit.kernel.nearest import Nearest
+from kinsplit.kernel.panels import Panels
 
-#: Principal coordinates that cells are fitted on. More gain little recall for their cost.
+#: Leading coordinates that cells are fitted on. More gain little recall for their cost.
 DIMENSIONS = 128
-_LEVELS = 127
-_CENTROID_NORM = 4096
 _ITERATIONS = 8
-_SCORES_AT_ONCE = 2**17
-
-
-def quantise(x: Singles) -> Singles:
-    """Rows as whole numbers up to 127 in size, in about the same direction."""
-    peak = np.maximum(x.max(axis=1), -x.min(axis=1))[:, None]
-    scaled = x * (np.float32(_LEVELS) / np.where(peak > 0, peak, 1))
-    result: Singles = np.rint(scaled, out=scaled)
-    return result
-
-
-def whole_projection(basis: Floats) -> Singles:
-    """The leading columns of an orthonormal basis, as whole numbers."""
-    root = np.sqrt(len(basis))
-    norm = min(_CENTROID_NORM, np.floor(2**24 / (_LEVELS * root) - root))
-    result: Singles = np.rint(basis[:, :DIMENSIONS] * norm).astype(np.float32)
-    return result
-
-
-def project(stored: Array, projection: Singles) -> Singles:
-    """The points by which usable vectors are routed."""
-    points = np.empty((len(stored), projection.shape[1]), np.float32)
-    for rows in cosine.slices(*stored.shape):
-        points[rows] = quantise(quantise(cosine.as_float32(stored[rows])) @ projection)
-    return points
-
-
-def _slices(points: Singles, centroids: Singles) -> list[slice]:
-    step = max(64, _SCORES_AT_ONCE // len(centroids))
-    return [slice(start, start + step) for start in range(0, max(1, len(points)), step)]
-
-
-def nearest(points: Singles, centroids: Singles) -> Ints:
-    """The nearest centroid of each point. The first of equals wins."""
-    parts = _slices(points, centroids)
-    return np.concatenate([(points[part] @ centroids.T).argmax(axis=1) for part in parts])
+_CENTROID_NORM = 128
 
 
 class Reach(NamedTuple):
-    """A row goes to each cell whose cosine with it is within `margin` of the best, up to `most`."""
+    """A row goes to each cell whose score is within `margin` of its best, up to `most`."""
 
-    margin: float
+    margin: int
     most: int
 
 
-_PARENT_REACH = Reach(0.15, 6)
+ONLY_NEAREST = Reach(0, 1)
 
 
-class Routes(NamedTuple):
-    """Row `row[i]` goes to `cell[i]`, whose cosine with it is `gap[i]` below its best cell's."""
-
-    row: Ints
-    cell: Ints
-    score: Singles
-    gap: Floats
+def nearest(codes: Codes, centroids: Codes) -> Array:
+    """The nearest centroid of each code. The first of equals wins."""
+    return flat(centroids).route(codes, ONLY_NEAREST)[0][:, 0]
 
 
-def _units(points: Singles) -> Floats:
-    """The score of a cosine of one, for each point."""
-    squares = np.maximum(np.vecdot(points, points).astype(np.float64), 1)
-    result: Floats = _CENTROID_NORM * np.sqrt(squares)
-    return result
+def _as_centroids(sums: Array) -> Codes:
+    """Centroids of one length. A short one would be the nearest to far too many rows."""
+    exact = sums.astype(np.float64)
+    directions = exact / np.sqrt(np.maximum(np.vecdot(exact, exact), 1))[:, None]
+    return rounding.to_codes(directions.astype(np.float32), np.zeros(sums.shape[1]), _CENTROID_NORM)
 
 
-def _trimmed(row: Ints, cell: Ints, score: Singles, units: Floats, reach: Reach) -> Routes:
-    """The routes within reach, by row and then nearest first."""
-    # Scores are whole numbers below 2**24 in size, so one key sorts by both.
-    order = np.argsort((row << 26) - score.astype(np.int64), kind="stable")
-    row, cell, score = row[order], cell[order], score[order]
-    heads = run_heads(row)
-    gap = (score[heads] - score) / units[row]
-    kept = (gap <= reach.margin) & (np.arange(len(row)) - heads < reach.most)
-    return Routes(row[kept], cell[kept], score[kept], gap[kept])
-
-
-def _within(points: Singles, centroids: Singles, reach: Reach) -> Routes:
-    units, found = _units(points), []
-    slack = np.ceil(reach.margin * units).astype(np.float32) + 1
-    for part in _slices(points, centroids):
-        scores = points[part] @ centroids.T
-        least = scores.max(axis=1) - slack[part]
-        close = np.flatnonzero(scores >= least[:, None])
-        if len(close) > 4 * reach.most * len(scores):
-            least = np.maximum(least, np.partition(scores, -reach.most, axis=1)[:, -reach.most])
-            close = np.flatnonzero(scores >= least[:, None])
-        row, cell = np.divmod(close, len(centroids))
-        found.append((row + part.start, cell, scores.ravel()[close]))
-    row, cell, score = map(np.concatenate, zip(*found, strict=True))
-    return _trimmed(row, cell, score, units, reach)
-
-
-def _as_centroids(sums: Floats) -> Singles:
-    norms = np.sqrt(np.vecdot(sums, sums))[:, None]
-    result: Singles = np.rint(sums * (_CENTROID_NORM / np.maximum(norms, 1))).astype(np.float32)
-    return result
-
-
-def k_means(points: Singles, cells: int) -> Singles:
-    """At most `cells` centroids, by Lloyd's algorithm from the first distinct points."""
-    head = points[: 4 * cells]
-    distinct = np.sort(np.unique(head, axis=0, return_index=True)[1])
-    centroids = _as_centroids(head[distinct[:cells]].astype(np.float64))
-    exact, columns = points.astype(np.float64), np.arange(len(points))
+def _k_means(codes: Codes, cells: int) -> Codes:
+    points = codes[:, :DIMENSIONS].astype(np.int32)
+    head = np.ascontiguousarray(codes[: 4 * cells]).view(f"V{codes.shape[1]}").ravel()
+    centroids = _as_centroids(points[np.sort(np.unique(head, return_index=True)[1])[:cells]])
+    ones, starts = np.ones(len(points), np.int32), np.arange(len(points) + 1)
     for _ in range(_ITERATIONS):
-        cell = nearest(points, centroids)
-        members = csr_array((np.ones(len(points)), (cell, columns)))
-        centroids = _as_centroids(np.asarray(members @ exact)[np.unique(cell)])
+        cell = nearest(codes, centroids)
+        sums = csr_array((ones, cell, starts)).T @ points
+        centroids = _as_centroids(sums[np.flatnonzero(np.bincount(cell))])
     return centroids
 
 
-class Cells(NamedTuple):
-    """Centroids, as int16, under parents. With one parent there is a single level."""
+def _in_order(centroids: Codes) -> Codes:
+    if len(centroids) < 8:
+        return centroids
+    above = _in_order(_k_means(centroids, math.isqrt(2 * len(centroids))))
+    return centroids[np.argsort(nearest(centroids, above), kind="stable")]
 
-    parents: Array
-    centroids: Array
+
+def k_means(codes: Codes, cells: int) -> Codes:
+    """At most `cells` centroids, by Lloyd's algorithm from the first distinct codes.
+
+    Similar centroids come together, so that the cells of one row often share a bucket.
+    """
+    return _in_order(_k_means(codes, cells))
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Centroids under parents. With one parent there is a single level."""
+
+    parents: Codes
+    #: The parents whose centroids a row is offered.
+    parent_reach: Reach
+    centroids: Codes
     #: The first centroid of each parent, then their number.
     starts: Ints
 
-    def route(self, points: Singles, reach: Reach) -> Routes:
-        """The cells within reach of each point, among the children of its nearest parents."""
-        if len(self.parents) == 1 or not len(points):
-            return _within(points, self.centroids.astype(np.float32), reach)
-        above = _within(points, self.parents.astype(np.float32), _PARENT_REACH)
-        order, found = np.argsort(above.cell, kind="stable"), []
-        for own in np.split(order, run_starts(above.cell[order]))[1:]:
-            first, end = self.starts[above.cell[own[0]] :][:2]
-            rows = above.row[own]
-            below = _within(points[rows], self.centroids[first:end].astype(np.float32), reach)
-            found.append((rows[below.row], first + below.cell, below.score))
-        row, cell, score = map(np.concatenate, zip(*found, strict=True))
-        return _trimmed(row, cell, score, _units(points), reach)
+    @cached_property
+    def _panels(self) -> list[Panels]:
+        own = (self.centroids[first:end] for first, end in pairwise(self.starts))
+        return [panels.pack(centroids, centroids.shape[1]) for centroids in own]
+
+    def route(self, codes: Codes, reach: Reach) -> tuple[Array, Array]:
+        """As (rows, most): each code's cells, best first and then -1, and their scores' gaps."""
+        found = Nearest(codes, reach.most, reach.margin)
+        if len(self.parents) == 1:
+            found.offer(np.arange(len(codes)), self._panels[0], 0)
+            return found.result()
+        above = flat(self.parents).route(codes, self.parent_reach)[0].ravel()
+        order = np.flatnonzero(above >= 0)
+        order = order[np.argsort(above[order].astype(np.uint16), kind="stable")]
+        ends = np.cumsum(np.bincount(above[order], minlength=len(self.parents)))
+        for parent, rows in enumerate(np.split(order // self.parent_reach.most, ends[:-1])):
+            if len(rows):
+                found.offer(rows, self._panels[parent], int(self.starts[parent]))
+        return found.result()
 
 
-def from_children(parents: Array, children: list[Array]) -> Cells:
+def flat(centroids: Codes) -> Cells:
+    return Cells(centroids[:1], ONLY_NEAREST, centroids, np.array([0, len(centroids)]))
+
+
+def from_children(parents: Codes, parent_reach: Reach, children: list[Codes]) -> Cells:
     """Cells from each parent's centroids. A parent without any is left out."""
     sizes = np.array([len(own) for own in children])
-    return Cells(
-        parents[sizes > 0].astype(np.int16),
-        np.concatenate(children).astype(np.int16),
-        np.cumsum([0, *sizes[sizes > 0]]),
-    )
+    starts = np.cumsum([0, *sizes[sizes > 0]])
+    return Cells(parents[sizes > 0], parent_reach, np.concatenate(children), starts)

@@ -1,92 +1,53 @@
 """Links that connect all similar rows of a set, without listing every pair of a dense clump."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from kinsplit.arrays import Array, Ints, run_heads, scramble
-from kinsplit.groups import forest
+from kinsplit.arrays import Array, Codes, Ints, run_heads, scramble
+from kinsplit.kernel import exact
 from kinsplit.search import tiles
-from kinsplit.search.sketch import Sketched
-from kinsplit.search.tiles import Pairs
+from kinsplit.search.tiles import Batch, Side, Sieve
 
-_NONE = np.empty(0, np.int64)
+#: Setting a clump apart costs as much, for each row of the cell, as skipping this many pairs.
+_REORDER_COST = 4
+_ROWS_AT_ONCE = 1024
 
 
-def first_identical(stored: Array) -> Ints:
+def first_identical(stored: Array, codes: Codes) -> Ints:
     """For each row, an earlier row with the very same bytes, or itself."""
-    words = stored.view(f"u{max(n for n in (2, 4, 8) if stored[:1].nbytes % n == 0)}")
-    multipliers = scramble(np.arange(words.shape[1]), 0) | np.uint64(1)
-    # Products lose their high bits, where the signs are, so those are folded down first.
-    hashes = np.concatenate(
-        [
-            ((part ^ (part >> (4 * words.itemsize - 1))) * multipliers).sum(axis=1)
-            for part in np.array_split(words, len(words) // 1024 + 1)
-        ]
-    )
+    words = codes.view(np.uint64)
+    hashes = words @ (scramble(np.arange(words.shape[1]), 0) | np.uint64(1))
     order = np.argsort(hashes, kind="stable")
     first = np.empty(len(order), np.int64)
     first[order] = order[run_heads(hashes[order])]
-    copies = np.flatnonzero(first != np.arange(len(first)))
-    differing = copies[(words[copies] != words[first[copies]]).any(axis=1)]
-    first[differing] = differing
+    copies, bits = np.flatnonzero(first != np.arange(len(first))), stored.view(np.uint16)
+    for start in range(0, len(copies), _ROWS_AT_ONCE):
+        part = copies[start : start + _ROWS_AT_ONCE]
+        differing = part[(bits[part] != bits[first[part]]).any(axis=1)]
+        first[differing] = differing
     return first
 
 
-class _Links:
-    """Pairs found so far, and the components that they formed when last reduced to a forest."""
+def connect(side: Side, sieve: Sieve, sets: Ints) -> Iterator[Batch]:
+    """The pairs that join the sets of all similar rows. `sets` is as in `exact.cosines`.
 
-    def __init__(self, rows: int) -> None:
-        self.labels = np.arange(rows)
-        self.reductions = 0
-        self._found: list[Pairs] = [(_NONE, _NONE)]
-        self._fresh = 0
-
-    def add(self, a: Ints, b: Ints) -> None:
-        new = self.labels[a] != self.labels[b]
-        self._found.append((a[new], b[new]))
-        self._fresh += int(new.sum())
-        # So many pairs mean a clump. Most cells have none, and never pay for a reduction.
-        if self._fresh > 4 * len(self.labels):
-            self.reduce()
-
-    def reduce(self) -> None:
-        if self._fresh:
-            a, b = self.pairs()
-            kept = forest.spanning(a, b)
-            self._found, self._fresh = [(a[kept], b[kept])], 0
-            self.labels = forest.labels(len(self.labels), a[kept], b[kept])
-            self.reductions += 1
-
-    def pairs(self) -> Pairs:
-        a, b = map(np.concatenate, zip(*self._found, strict=True))
-        return a, b
-
-
-def connect(vectors: Sketched, threshold: float, tile: tuple[int, int] = tiles.TILE) -> Pairs:
-    """Pairs whose components are those of all the pairs, and at most a few for each row.
-
-    A strip of rows at a time is compared with all that remain. Once a component fills a strip,
-    its rows are compared with the others only, so a clump of n rows costs one strip, not n².
+    Once a set has many of the rows, those are compared with the others only. So a clump of n rows
+    costs a strip of n comparisons, not n².
     """
-    links = _Links(len(vectors))
-    rows = np.arange(len(vectors))
-    while len(rows) > 1:
-        inside = _largest(links.labels[rows]) if links.reductions else _NONE
-        # Reordering copies every row, so it must save more than that.
-        if len(inside) >= max(tile[0], np.sqrt(tile[0] * len(rows))):
-            outside = np.delete(np.arange(len(rows)), inside)
-            clump, vectors = vectors.take(inside), vectors.take(outside)
-            clump_rows, rows = rows[inside], rows[outside]
-            for a, b in tiles.pairs(clump, vectors, threshold, tile):
-                links.add(clump_rows[a], rows[b])
-            continue
-        before = links.reductions
-        for a, b in tiles.pairs(vectors.take(slice(tile[0])), vectors, threshold, tile):
-            links.add(rows[a[a < b]], rows[b[a < b]])
-        if links.reductions > before:
-            links.reduce()
-        vectors, rows = vectors.take(slice(tile[0], None)), rows[tile[0] :]
-    return links.pairs()
-
-
-def _largest(labels: Ints) -> Ints:
-    return np.flatnonzero(labels == np.bincount(labels).argmax())
+    while len(side) > 1:
+        roots = exact.roots(sets, side.rows)
+        values, sizes = np.unique(roots, return_counts=True)
+        index, others, left, right = np.arange(len(side)), np.empty(0, np.int64), side, side
+        if sizes.max() ** 2 > 4 * _REORDER_COST * len(side):
+            inside = roots == values[sizes.argmax()]
+            index, others = np.flatnonzero(inside), np.flatnonzero(~inside)
+            left, right = side.take(index), side.take(others)
+        done, skipped = len(left), 0
+        for batch in tiles.pairs(left, right, sieve, sets):
+            yield batch
+            skipped += batch.skipped
+            if batch.done and skipped > _REORDER_COST * len(side):
+                done = batch.done
+                break
+        side = side.take(np.concatenate([index[done:], others]))

@@ -1,4 +1,4 @@
-"""The fit stage: the sketches' basis and the cells, from a sample chosen by id hash."""
+"""The fit stage: the coder and the cells, from a sample chosen by id hash."""
 
 import io
 import math
@@ -9,42 +9,49 @@ import numpy as np
 
 from kinsplit.arrays import Array, Records, records
 from kinsplit.job import Job
+from kinsplit.kernel import rounding
 from kinsplit.reading.rows import RowFiles
 from kinsplit.reading.vectors import Vectors
 from kinsplit.runtime import exchange, store
 from kinsplit.runtime.exchange import BUCKET, Exchange, Parcel, Spill
 from kinsplit.runtime.tasks import Stage, Task
-from kinsplit.search import cells, cosine, margin, sketch
+from kinsplit.search import cells, lengths, margin
 from kinsplit.search.cells import Cells, Reach
-from kinsplit.search.cosine import Singles
+from kinsplit.search.codes import Coder
 from kinsplit.tuning import Tuning
 
 #: Past this, cells grow instead, because every routing task holds all the centroids.
 _MAX_CELLS = 2**19
 _SAMPLE_PER_CELL = 32
-#: The part of the sample that one task fits the basis on, in rows and in values.
+#: The part of the sample that one task fits the coder on, in rows and in values.
 _BASIS_SAMPLE = (8192, 2**23)
+#: The share of the pairs that the search may miss which the parents may lose.
+_PARENTS_MISS = 0.25
 
 
 class Fit(NamedTuple):
     """The fit's files, and what was chosen from the sample."""
 
-    basis_url: str
+    coder_url: str
     cells_url: str
     cells: int
     reach: Reach
     cells_per_row: float
+    code_length: int
     search_sketch: int
     seal_sketch: int
 
-    def basis(self, length: int) -> Singles:
-        return np.ascontiguousarray(_read(self.basis_url)["basis"][:, :length], np.float32)
+    @property
+    def field(self) -> tuple[str, str, tuple[int]]:
+        """The field of a record that holds one code."""
+        return ("code", "i1", (self.code_length,))
 
-    def projection(self) -> Singles:
-        return cells.whole_projection(_read(self.basis_url)["basis"])
+    def coder(self) -> Coder:
+        return _read_coder(self.coder_url)[0]
 
     def tree(self) -> Cells:
-        return Cells(**_read(self.cells_url))
+        own = _read(self.cells_url)
+        return Cells(own["parents"], Reach(*own["reach"].tolist()), own["centroids"], own["starts"])
 
 
 def _write(url: str, **arrays: Any) -> str:
@@ -58,6 +65,13 @@ def _read(url: str) -> dict[str, Array]:
     return dict(np.load(io.BytesIO(store.read(url)), allow_pickle=False))
 
 
+def _read_coder(url: str) -> tuple[Coder, Array]:
+    """The coder, and the cells' parents."""
+    own = _read(url)
+    coder = Coder(own["basis"], own["centre"], float(own["gain"]), float(own["stretch"]))
+    return coder, own["parents"]
+
+
 def cell_count(rows: int, tuning: Tuning) -> int:
     return 1 if rows <= tuning.exact_rows else min(_MAX_CELLS, -(-rows // tuning.cell_rows))
 
@@ -67,7 +81,7 @@ class _Sample(NamedTuple):
 
     dtype: np.dtype[Any]
     share: float
-    #: The part that the basis is fitted on and the cells are tried on. The rest fits the cells.
+    #: The part that the coder is fitted on and the cells are tried on. The rest fits the cells.
     basis_share: float
     cells: int
     parents: int
@@ -94,17 +108,20 @@ def fit(
     )
     drawn = stage.map("sample", _draw, [(*block, sample) for block in blocks])
     small, rest = (exchange.flatten(side) for side in zip(*drawn, strict=True))
-    basis_url = stage.one("basis", _fit_basis, small, sample)
+    coder_url = stage.one("coder", _fit_coder, job, small, sample)
 
-    point = np.dtype([("tag", np.int64), ("point", np.int8, cells.DIMENSIONS), BUCKET])
-    by_parent = Exchange(point, parents, stage.budget.fan_out)
-    batch_rows = stage.budget.task_bytes // sample.dtype.itemsize
-    jobs = [(batch, sample, basis_url, by_parent) for batch in exchange.batches(rest, batch_rows)]
-    spills = exchange.flatten(stage.map("project", _project, jobs))
-    parcels = by_parent.deliver(stage, "points", spills)
-    per_point = count / max(1, exchange.count(rest))
-    children = stage.map("cells", _fit_cells, [(own, point, per_point) for own in parcels])
-    return stage.one("choose", _choose, job, small, sample, basis_url, children, tuning)
+    children = []
+    if count > 1:
+        point = np.dtype([("tag", np.int64), ("code", np.int8, cells.DIMENSIONS), BUCKET])
+        by_parent = Exchange(point, parents, stage.budget.fan_out)
+        rest_bytes = exchange.count(rest) * sample.dtype.itemsize
+        batch_rows = -(-exchange.count(rest) // stage.budget.parts(rest_bytes))
+        jobs = [(own, sample, coder_url, by_parent) for own in exchange.batches(rest, batch_rows)]
+        spills = exchange.flatten(stage.map("encode", _encode, jobs))
+        parcels = by_parent.deliver(stage, "points", spills)
+        per_point = count / max(1, exchange.count(rest))
+        children = stage.map("cells", _fit_cells, [(own, point, per_point) for own in parcels])
+    return stage.one("choose", _choose, job, small, sample, coder_url, children, tuning)
 
 
 def _draw(
@@ -117,7 +134,7 @@ def _draw(
     for start in range(0, len(rows), step):
         part = rows[start : start + step]
         stored = vectors.take(part)
-        drawn = records(sample.dtype, tag=tags[part], vector=stored)[cosine.usable(stored)]
+        drawn = records(sample.dtype, tag=tags[part], vector=stored)[rounding.usable(stored)]
         drawn = drawn[np.argsort(drawn["tag"])]
         cut = int(np.sum(drawn["tag"] < sample.basis_share * 2.0**63))
         for parcel in exchange.put(task.url(start), drawn):
@@ -133,36 +150,37 @@ def _in_tag_order(parcels: Sequence[Parcel], dtype: np.dtype[Any]) -> Records:
 
 def _small_sample(parcels: Sequence[Parcel], sample: _Sample) -> Array:
     stored = _in_tag_order(parcels, sample.dtype)["vector"]
-    # If no sampled vector is usable, any basis and any one cell will do.
-    return np.ascontiguousarray(stored if len(stored) else np.ones((1, stored.shape[1])))
+    width = stored.shape[1]
+    # If no sampled vector is usable, any coder and any one cell will do.
+    return np.ascontiguousarray(stored if len(stored) else np.ones((1, width), stored.dtype))
 
 
-def _fit_basis(task: Task, parcels: Sequence[Parcel], sample: _Sample) -> str:
+def _fit_coder(task: Task, job: Job, parcels: Sequence[Parcel], sample: _Sample) -> str:
+    assert job.threshold is not None
     stored = _small_sample(parcels, sample)
-    basis = sketch.principal_basis(cells.quantise(cosine.as_float32(stored)))
-    points = cells.project(stored, cells.whole_projection(basis))
-    return _write(task.url("npz"), basis=basis, parents=cells.k_means(points, sample.parents))
+    coder = lengths.cheapest_coder(stored, rounding.whole_units(stored)[0], job.threshold)
+    parents = cells.k_means(coder.encode(stored)[0], sample.parents)
+    return _write(task.url("npz"), parents=parents, **coder._asdict())
 
 
-def _project(
-    task: Task, parcels: Sequence[Parcel], sample: _Sample, basis_url: str, by_parent: Exchange
+def _encode(
+    task: Task, parcels: Sequence[Parcel], sample: _Sample, coder_url: str, by_parent: Exchange
 ) -> list[Spill]:
-    drawn, fitted = exchange.load(parcels, sample.dtype), _read(basis_url)
-    points = cells.project(drawn["vector"], cells.whole_projection(fitted["basis"]))
-    parent = cells.nearest(points, fitted["parents"])
-    sent = records(by_parent.dtype, tag=drawn["tag"], bucket=parent)
-    sent["point"][:, : points.shape[1]] = points
+    drawn, (coder, parents) = exchange.load(parcels, sample.dtype), _read_coder(coder_url)
+    codes = coder.encode(drawn["vector"])[0]
+    sent = records(by_parent.dtype, tag=drawn["tag"], bucket=cells.nearest(codes, parents))
+    sent["code"][:, : coder.length] = codes[:, : cells.DIMENSIONS]
     return by_parent.send(task.url("points"), sent)
 
 
 def _fit_cells(
     task: Task, parcels: Sequence[Parcel], dtype: np.dtype[Any], cells_per_point: float
 ) -> list[Parcel]:
-    points = _in_tag_order(parcels, dtype)["point"].astype(np.float32)
-    if not len(points):
+    codes = np.ascontiguousarray(_in_tag_order(parcels, dtype)["code"])
+    if not len(codes):
         return []
-    centroids = cells.k_means(points, max(1, round(len(points) * cells_per_point)))
-    return exchange.put(task.url("centroids"), centroids.astype(np.int16).ravel())
+    centroids = cells.k_means(codes, max(1, round(len(codes) * cells_per_point)))
+    return exchange.put(task.url("centroids"), centroids.ravel())
 
 
 def _choose(
@@ -170,31 +188,32 @@ def _choose(
     job: Job,
     parcels: Sequence[Parcel],
     sample: _Sample,
-    basis_url: str,
+    coder_url: str,
     children: Sequence[list[Parcel]],
     tuning: Tuning,
 ) -> Fit:
-    assert job.threshold is not None
-    stored, fitted = _small_sample(parcels, sample), _read(basis_url)
-    parents, projection = fitted["parents"], cells.whole_projection(fitted["basis"])
-    centroids = [
-        exchange.load(own, np.dtype(np.int16)).reshape(-1, cells.DIMENSIONS)[:, : parents.shape[1]]
-        for own in children[: len(parents)]
-    ]
-    tree = cells.from_children(parents, centroids if any(children) else [parents])
-    reach, per_row = margin.least_reach(
-        stored, projection, tree, job.threshold, job.search_recall, tuning.most_cells_per_row
-    )
+    threshold, recall, most = job.threshold, job.search_recall, tuning.most_cells_per_row
+    assert threshold is not None
+    stored, (coder, parents) = _small_sample(parcels, sample), _read_coder(coder_url)
+    pairs, tree = margin.trial_pairs(stored, coder, threshold), cells.flat(parents)
+    if any(children):
+        centroids = [
+            exchange.load(own, np.dtype(np.int8)).reshape(-1, cells.DIMENSIONS)[:, : coder.length]
+            for own in children[: len(parents)]
+        ]
+        above, _ = margin.least_reach(pairs, tree, 1 - _PARENTS_MISS * (1 - recall), most)
+        tree = cells.from_children(parents, above, centroids)
+    reach, per_row = margin.least_reach(pairs, tree, recall, most)
 
     # The seal compares unrelated rows, and the search rows of one cell, which prune less well.
-    cell = tree.route(cells.project(stored, projection), Reach(0, 1)).cell
-    basis = fitted["basis"].astype(np.float32)
-    lengths = [
-        sketch.cheapest_length(stored, sets, basis, job.threshold)
+    codes, units = coder.encode(stored)[0], rounding.whole_units(stored)[0]
+    cell = tree.route(codes, cells.ONLY_NEAREST)[0][:, 0]
+    sketches = [
+        lengths.cheapest_sketch(coder, codes, lengths.trials(units, sets, threshold), threshold)[1]
         if tuning.sketch_length is None
-        else min(tuning.sketch_length, basis.shape[1])
+        else min(tuning.sketch_length, coder.length)
         for sets in (cell, np.zeros_like(cell))
     ]
-    count = len(tree.centroids)
-    cells_url = _write(task.url("npz"), **tree._asdict())
-    return Fit(basis_url, cells_url, count, reach, per_row, *lengths)
+    arrays = {"parents": tree.parents, "centroids": tree.centroids, "starts": tree.starts}
+    cells_url = _write(task.url("npz"), reach=tree.parent_reach, **arrays)
+    return Fit(coder_url, cells_url, len(tree.centroids), reach, per_row, coder.length, *sketches)

@@ -2,100 +2,137 @@
 
 from collections.abc import Sequence
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kinsplit.arrays import Array, Ints, Records, run_starts
+from kinsplit.arrays import Array, Ints, Records, records, run_starts
 from kinsplit.groups import forest
 from kinsplit.reading.corpus import Block
 from kinsplit.reading.vectors import Vectors
 from kinsplit.runtime import exchange
 from kinsplit.runtime.exchange import BUCKET, Exchange, Parcel, Spill
-from kinsplit.runtime.tasks import Stage, Task
-from kinsplit.search import cells, clumps, cosine, sketch
+from kinsplit.runtime.tasks import Budget, Stage, Task
+from kinsplit.search import clumps, tiles
 from kinsplit.search.fit import Fit
+from kinsplit.search.tiles import Side
 
-_NONE = np.empty(0, np.int64)
+_ROWS_AT_ONCE = 1024
+
+
+class Encoded(NamedTuple):
+    """What the search learnt of one block's vectors."""
+
+    #: A record with `Fit.field` for each row.
+    codes: list[Parcel]
+    #: The rows whose vector is zero or not finite, as int64.
+    bad_rows: list[Parcel]
 
 
 class Found(NamedTuple):
     links: list[Parcel]
-    #: For each block, the rows whose vector is zero or not finite, as int64.
-    bad_rows: list[list[Parcel]]
+    blocks: list[Encoded]
+
+
+class Buckets(NamedTuple):
+    """Each bucket is a run of `cells` cells. A row goes once to each that has a cell of its."""
+
+    exchange: Exchange
+    cells: int
+    #: Expected records for each row.
+    copies: float
+
+
+def plan_buckets(budget: Budget, fit: Fit, vectors: Vectors, rows: int) -> Buckets:
+    cells = ("cells", np.int32, (fit.reach.most,))
+    dtype = np.dtype([vectors.field, fit.field, ("position", np.int64), cells, BUCKET], align=True)
+    # Similar cells are neighbours, so at least half of a row's further cells need no copy.
+    copies = (1 + fit.cells_per_row) / 2
+    each = max(1, fit.cells // budget.parts(int(rows * copies) * dtype.itemsize))
+    return Buckets(Exchange(dtype, -(-fit.cells // each), budget.fan_out), each, copies)
 
 
 def search(
     stage: Stage, fit: Fit, threshold: float, blocks: Sequence[tuple[Block, Vectors]]
 ) -> Found:
     """Links whose components are those of all pairs that share a cell, for any budget."""
-    budget = stage.budget
     last, vectors = blocks[-1]
-    dtype = np.dtype([("position", np.int64), ("cell", np.int32), BUCKET, vectors.field])
-    buckets = min(fit.cells, budget.parts(int(last.stop * fit.cells_per_row) * dtype.itemsize))
-    by_cell = Exchange(dtype, buckets, budget.fan_out)
-    routed = stage.map("route", _route, [(*block, fit, by_cell) for block in blocks])
-    spills, copies, bad_rows = zip(*routed, strict=True)
+    buckets = plan_buckets(stage.budget, fit, vectors, last.stop)
+    routed = stage.map("route", _route, [(*block, fit, buckets) for block in blocks])
+    spills, copies, encoded = zip(*routed, strict=True)
 
-    most_rows = max(2, budget.task_bytes // dtype.itemsize)
+    most_rows = max(2, stage.budget.task_bytes // buckets.exchange.dtype.itemsize)
     loads = []
-    for parcels in by_cell.deliver(stage, "cells", exchange.flatten(spills)):
+    for parcels in buckets.exchange.deliver(stage, "cells", exchange.flatten(spills)):
         if exchange.count(parcels) > most_rows:
             # Every two rows meet in some task if every two halves of a load do.
             halves = exchange.batches(parcels, most_rows // 2)
             loads += [first + second for first, second in combinations(halves, 2)]
         elif parcels:
             loads.append(parcels)
-    links = stage.map("compare", _compare, [(load, by_cell, fit, threshold) for load in loads])
-    return Found(exchange.flatten([*copies, *links]), list(bad_rows))
+    links = stage.map("compare", _compare, [(load, buckets, fit, threshold) for load in loads])
+    return Found(exchange.flatten([*copies, *links]), list(encoded))
 
 
 def _route(
-    task: Task, block: Block, vectors: Vectors, fit: Fit, by_cell: Exchange
-) -> tuple[list[Spill], list[Parcel], list[Parcel]]:
-    tree, projection = fit.tree(), fit.projection()
-    spills, copies, bad_rows = [], [], []
-    chunk_rows = int(task.budget.task_bytes / (fit.cells_per_row * by_cell.dtype.itemsize))
-    for start, stored in vectors.chunks(chunk_rows):
-        usable, first = cosine.usable(stored), clumps.first_identical(stored)
-        is_copy = first != np.arange(len(first))
+    task: Task, block: Block, vectors: Vectors, fit: Fit, buckets: Buckets
+) -> tuple[list[Spill], list[Parcel], Encoded]:
+    tree, coder, dtype = fit.tree(), fit.coder(), buckets.exchange.dtype
+    spills, copies, bad_rows, kept_codes = [], [], [], []
+    for start, stored in vectors.chunks(
+        int(task.budget.task_bytes / buckets.copies / dtype.itemsize)
+    ):
+        codes, usable = coder.encode(stored)
+        kept_codes += exchange.put(task.url(f"codes{start}"), codes.view([fit.field])[:, 0])
         bad_rows.append(start + np.flatnonzero(~usable))
+        first = clumps.first_identical(stored, codes)
+        is_copy = first != np.arange(len(first))
         # Identical vectors have the same pairs and the same cells, so one stands for all.
         copy, origin = np.flatnonzero(usable & is_copy), block.start + start
         copies.append(forest.pair_links(origin + first[copy], origin + copy, 1.0))
-        rows = np.flatnonzero(usable & ~is_copy)
-        points = cells.project(stored if len(rows) == len(stored) else stored[rows], projection)
-        routes = tree.route(points, fit.reach)
-        rows, cell = rows[routes.row], routes.cell
-        # Built in bucket order, the records need no second copy to be sent.
-        order = np.argsort(cell % by_cell.buckets, kind="stable")
-        rows, cell = rows[order], cell[order]
-        sent = np.empty(len(rows), by_cell.dtype)
-        sent["position"], sent["cell"], sent["bucket"] = origin + rows, cell, cell % by_cell.buckets
-        for part in cosine.slices(len(rows), vectors.width):
-            sent["vector"][part] = stored[rows[part]]
-        spills += by_cell.send(task.url(start), sent)
+        cells = tree.route(codes, fit.reach)[0]
+        cells[is_copy | ~usable] = -1
+        rows, bucket = _by_bucket(cells // buckets.cells)
+        fields = {"vector": stored, "code": codes, "cells": cells}
+        sent = _gathered(dtype, rows, fields)
+        sent["position"], sent["bucket"] = origin + rows, bucket
+        spills += buckets.exchange.send(task.url(start), sent)
     return (
         spills,
         exchange.put(task.url("copies"), np.concatenate(copies)),
-        exchange.put(task.url("bad"), np.concatenate(bad_rows)),
+        Encoded(kept_codes, exchange.put(task.url("bad"), np.concatenate(bad_rows))),
     )
 
 
+def _by_bucket(buckets: Array) -> tuple[Ints, Ints]:
+    """Each different (row, bucket), in bucket order, so that sending needs no second copy."""
+    row, place = np.nonzero(buckets >= 0)
+    keys = np.sort(buckets[row, place].astype(np.int64) << 32 | row)
+    keys = keys[run_starts(keys)]
+    return keys & 2**32 - 1, keys >> 32
+
+
+def _gathered(dtype: np.dtype[Any], rows: Ints, fields: dict[str, Array]) -> Records:
+    result = np.empty(len(rows), dtype)
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        part = slice(start, start + _ROWS_AT_ONCE)
+        for name, values in fields.items():
+            result[name][part] = values.take(rows[part], axis=0)
+    return result
+
+
 def _compare(
-    task: Task, parcels: Sequence[Parcel], by_cell: Exchange, fit: Fit, threshold: float
+    task: Task, parcels: Sequence[Parcel], buckets: Buckets, fit: Fit, threshold: float
 ) -> list[Parcel]:
-    rows, basis = exchange.load(parcels, by_cell.dtype), fit.basis(fit.search_sketch)
-    stored, order = rows["vector"], np.argsort(rows["cell"], kind="stable")
-    found = [(_NONE, _NONE)]
-    for members in np.split(order, run_starts(rows["cell"][order]))[1:]:
-        a, b = clumps.connect(sketch.sketched(stored[members], basis), threshold)
-        found.append((members[a], members[b]))
-    a, b = map(np.concatenate, zip(*found, strict=True))
-    return exchange.put(task.url("links"), _as_forest(rows["position"], stored, a, b))
-
-
-def _as_forest(positions: Ints, stored: Array, a: Ints, b: Ints) -> Records:
-    kept = forest.spanning(positions[a], positions[b])
-    a, b = a[kept], b[kept]
-    return forest.pair_links(positions[a], positions[b], cosine.exact(stored, a, stored, b))
+    rows = exchange.load(parcels, buckets.exchange.dtype)
+    sieve, sets = tiles.sieve(fit.coder(), threshold, fit.search_sketch), np.arange(len(rows))
+    cells = np.ascontiguousarray(rows["cells"])
+    members, cell = _by_bucket(np.where(cells // buckets.cells == rows["bucket"][0], cells, -1))
+    codes, stored, positions = rows["code"], rows["vector"], rows["position"]
+    links = [records(forest.LINK, a=[])]
+    for own in np.split(members, run_starts(cell))[1:]:
+        for found in clumps.connect(Side(codes[own], own, lambda: stored), sieve, sets):
+            links.append(
+                forest.pair_links(positions[found.a], positions[found.b], found.similarity)
+            )
+    return exchange.put(task.url("links"), np.concatenate(links))

@@ -1,83 +1,120 @@
-"""Every pair between two sets of vectors, exactly, in tiles that fit the processor's cache."""
+"""Every pair between two sets of vectors, exactly.
 
-from collections.abc import Iterator
+Sketches reject most comparisons, whole codes nearly all the rest, and float64 decides. Where codes
+reject too little, a float32 matrix product takes their place. The pairs are the same either way.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.arrays import Ints
-from kinsplit.search import cosine, sketch
-from kinsplit.search.sketch import DENSE_SHARE, Sketched
+from kinsplit.arrays import Array, Codes, Floats, Ints, Singles
+from kinsplit.kernel import exact, panels, rounding, scan
+from kinsplit.kernel.exact import NO_SETS, TOLERANCE
+from kinsplit.kernel.panels import Panels
+from kinsplit.kernel.scan import Limits
+from kinsplit.search.codes import Coder
 
-TILE = (256, 768)
-#: Survivors of the sketches are checked in batches of about this many.
-_BATCH = 2**15
-#: After sketches fail to thin a tile, this many tiles go without them.
-_DENSE_RUN = 15
-
-Pairs = tuple[Ints, Ints]
+#: An exact cosine costs as much as this many entries of a matrix product.
+EXACT_COST = 32
+_DENSE_TILE = (256, 1024)
+#: After codes fail to thin a batch, this many rows go without them.
+_DENSE_RUN = 4096
 
 
-def pairs(
-    left: Sketched, right: Sketched, threshold: float, tile: tuple[int, int] = TILE
-) -> Iterator[Pairs]:
-    """Batches of (row of left, row of right) whose float64 cosine reaches the threshold.
+class Sieve(NamedTuple):
+    threshold: float
+    #: The coordinates in a sketch. With 0, no codes are used.
+    sketch: int
+    limits: Limits
 
-    Sketches reject most comparisons, float32 decides nearly all the rest, and float64 those
-    within rounding of the threshold. The pairs depend on neither the tile size nor the sketches.
+
+def sieve(coder: Coder, threshold: float, sketch: int) -> Sieve:
+    limits = Limits(coder.limit(threshold, sketch), coder.limit(threshold, coder.length))
+    return Sieve(threshold, sketch, limits)
+
+
+@dataclass(frozen=True)
+class Side:
+    """Some usable `rows` of stored vectors, and their codes."""
+
+    codes: Codes
+    rows: Ints
+    #: Gives the vectors. It is not called while the codes reject everything.
+    stored: Callable[[], Array]
+    _panels: dict[int, Panels] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, index: Ints) -> "Side":
+        return Side(self.codes.take(index, axis=0), self.rows[index], self.stored)
+
+    def panels(self, sketch: int) -> Panels:
+        if sketch not in self._panels:
+            self._panels[sketch] = panels.pack(self.codes, sketch)
+        return self._panels[sketch]
+
+    @cached_property
+    def units(self) -> Singles:
+        return rounding.whole_units(self.stored()[self.rows])[0]
+
+
+class Batch(NamedTuple):
+    """Pairs, as rows of the two sides' stored vectors."""
+
+    a: Ints
+    b: Ints
+    similarity: Floats
+    #: Likely pairs that were left out because their rows were joined already.
+    skipped: int
+    #: This many of the left side's first rows have now met all of the right side.
+    done: int
+
+
+def pairs(left: Side, right: Side, sieve: Sieve, sets: Ints = NO_SETS) -> Iterator[Batch]:
+    """Each pair once, in batches of bounded size. A side with itself gives those of two rows.
+
+    With `sets`, as in `exact.cosines`, only the pairs that join two sets are given.
     """
-    least = np.float32(threshold - sketch.slack(left.unit.shape[1]))
-    survivors: list[Pairs] = []
-    waiting = dense_tiles = 0
-    for j in range(0, len(right), tile[1]):
-        columns = slice(j, j + tile[1])
-        for i in range(0, len(left), tile[0]):
-            rows = slice(i, i + tile[0])
-            if left.sketch.shape[1] and not dense_tiles:
-                bounds = left.sketch[rows] @ right.sketch[columns].T
-                passed = np.flatnonzero(bounds >= least)
-                if len(passed) <= DENSE_SHARE * bounds.size:
-                    if len(passed):
-                        a, b = np.divmod(passed, bounds.shape[1])
-                        survivors.append((a + i, b + j))
-                        waiting += len(passed)
-                    if waiting >= _BATCH:
-                        yield _check(left, right, survivors, threshold)
-                        survivors, waiting = [], 0
-                    continue
-                dense_tiles = _DENSE_RUN + 1
-            dense_tiles = max(0, dense_tiles - 1)
-            a, b = _dense(left.take(rows), right.take(columns), threshold)
-            if len(a):
-                yield a + i, b + j
-    if survivors:
-        yield _check(left, right, survivors, threshold)
+    done, dense_until = 0, 0 if sieve.sketch else len(left)
+
+    def settled(a: Ints, b: Ints, done: int) -> Batch:
+        a, b, similarity = left.rows[a], right.rows[b], np.empty(0)
+        if len(a):
+            similarity = exact.cosines(left.stored(), a, right.stored(), b, sieve.threshold, sets)
+        kept = np.flatnonzero(similarity >= sieve.threshold - TOLERANCE)
+        return Batch(a[kept], b[kept], similarity[kept], int(np.isnan(similarity).sum()), done)
+
+    while done < len(left) and len(right):
+        start = done
+        if start < dense_until:
+            done = min(len(left), start + _DENSE_TILE[0])
+            for first in range(start if left is right else 0, len(right), _DENSE_TILE[1]):
+                a, b = _by_product(left, slice(start, done), right, first, sieve.threshold)
+                yield settled(a, b, done if first + _DENSE_TILE[1] >= len(right) else start)
+            continue
+        columns = right.panels(sieve.sketch)
+        done, a, b = scan.close_codes(
+            left.codes, start, right.codes, columns, sieve.limits, left is right
+        )
+        batch = settled(a, b, done)
+        if EXACT_COST * (len(a) - len(batch.a) - batch.skipped) > (done - start) * len(right):
+            dense_until = done + _DENSE_RUN
+        yield batch
 
 
-def _check(left: Sketched, right: Sketched, survivors: list[Pairs], threshold: float) -> Pairs:
-    a, b = map(np.concatenate, zip(*survivors, strict=True))
-    width = left.unit.shape[1]
-    scores = np.empty(len(a), np.float32)
-    for part in cosine.slices(len(a), 2 * width):
-        scores[part] = np.vecdot(left.unit.take(a[part], 0), right.unit.take(b[part], 0))
-    error = cosine.float32_error(width)
-    paired = scores >= threshold + error
-    near = np.flatnonzero(~paired & (scores >= threshold - error))
-    exact = cosine.exact(left.stored, a[near], right.stored, b[near])
-    paired[near] = exact >= threshold - cosine.TOLERANCE
-    return a[paired], b[paired]
-
-
-def _dense(left: Sketched, right: Sketched, threshold: float) -> Pairs:
-    scores = (left.unit @ right.unit.T).ravel()
-    error = cosine.float32_error(left.unit.shape[1])
-    passed = np.flatnonzero(scores >= threshold - error)
-    a, b = np.divmod(passed, len(right))
-    near = np.flatnonzero(scores[passed] < threshold + error)
-    if len(near) > DENSE_SHARE / 4 * len(scores):
-        product = cosine.exact_unit(left.stored) @ cosine.exact_unit(right.stored).T
-        exact = product.ravel()[passed[near]]
-    else:
-        exact = cosine.exact(left.stored, a[near], right.stored, b[near])
-    paired = np.ones(len(a), bool)
-    paired[near] = exact >= threshold - cosine.TOLERANCE
-    return a[paired], b[paired]
+def _by_product(
+    left: Side, rows: slice, right: Side, first: int, threshold: float
+) -> tuple[Ints, Ints]:
+    # Sums of whole numbers below 2**24 are exact, and the few above it are off by less than 2.
+    scores = left.units[rows] @ right.units[first : first + _DENSE_TILE[1]].T
+    width = left.units.shape[1]
+    error = (1 + rounding.unit_error(width)) ** 2 - 1 + 2 * (width + 2) / rounding.UNIT**2
+    passed = np.flatnonzero(scores >= np.float32((threshold - error) * rounding.UNIT**2))
+    a, b = np.divmod(passed, scores.shape[1])
+    a, b = a + rows.start, b + first
+    return (a[a < b], b[a < b]) if left is right else (a, b)

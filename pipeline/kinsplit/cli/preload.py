@@ -1,0 +1,13 @@
+"""Imported for its effect by the process that a command's local workers are forked from."""
+
+import gc
+
+import numpy as np
+
+import kinsplit.cli.main
+import kinsplit.driver  # noqa: F401
+from kinsplit.kernel import exact
+
+# numba sets itself up at the first call of any kernel.
+exact.roots(np.arange(1), np.arange(1))
+gc.freeze()

@@ -1,0 +1,1 @@
+"""The inner loops, compiled by numba for the processor that runs them."""

@@ -1,0 +1,91 @@
+"""The two roundings on the way from a stored vector to its code.
+
+Every sum is of whole numbers, so the results are the same on every processor.
+"""
+
+import math
+
+import numpy as np
+
+from kinsplit.arrays import Array, Codes, Floats, Mask, Singles
+from kinsplit.kernel.panels import PEAK, RADIUS
+from kinsplit.kernel.stored import as_table, load
+from kinsplit.kernel.target import compiled
+
+#: The length of a vector from `whole_units`.
+UNIT = 4096
+_NORM_STEPS = 2**20
+_FINE = 16
+_VALUES_AT_ONCE = 2**17
+
+
+def unit_error(width: int) -> float:
+    """How far a row of `whole_units`, over `UNIT`, can be from the true unit vector."""
+    return math.sqrt(width) * (0.5 / UNIT + 2 / _NORM_STEPS)
+
+
+def usable(stored: Array) -> Mask:
+    """The rows that are finite and not zero."""
+    step = max(1, _VALUES_AT_ONCE // stored.shape[1])
+    parts = [stored[start : start + step] for start in range(0, max(1, len(stored)), step)]
+    return np.concatenate([whole_units(part)[1] for part in parts])
+
+
+def whole_units(stored: Array) -> tuple[Singles, Mask]:
+    """Rows scaled to length `UNIT` and rounded, and which are `usable`."""
+    units, is_usable = np.empty(stored.shape, np.float32), np.empty(len(stored), bool)
+    _whole_units(as_table(stored), np.empty(stored.shape[1]), units, is_usable)
+    return units, is_usable
+
+
+@compiled
+def _whole_units(table: Array, x: Floats, units: Singles, is_usable: Mask) -> None:
+    for row in range(len(units)):
+        peak = load(table, row, x)
+        is_usable[row] = peak > 0
+        if not peak:
+            for n in range(len(x)):
+                units[row, n] = 0
+            continue
+        factor, square = _NORM_STEPS / peak, 0
+        for n in range(len(x)):
+            whole = np.int32(x[n] * factor)
+            square += whole * whole
+        factor *= UNIT / math.sqrt(square)
+        for n in range(len(x)):
+            units[row, n] = np.rint(x[n] * factor)
+
+
+def code_error(length: int, used: int) -> float:
+    """The most that `to_codes` can add to the distance of two rows' first `used` coordinates."""
+    return math.sqrt(length) / _FINE + math.sqrt(used)
+
+
+def code_radius(length: int) -> float:
+    """The ball that rows are drawn into, so that rounding leaves them within `RADIUS`."""
+    return RADIUS - math.sqrt(length) / 2 - 1e-6
+
+
+def to_codes(points: Singles, centre: Floats, gain: float) -> Codes:
+    """(points - centre) * gain, moved to the nearest point of a box, then of a ball, and rounded.
+
+    Moving to the nearest point of a convex set never takes two points further apart.
+    """
+    codes, fine = np.empty(points.shape, np.int8), np.empty(points.shape[1], np.int32)
+    _to_codes(points, centre, gain * _FINE, code_radius(points.shape[1]), fine, codes)
+    return codes
+
+
+@compiled
+def _to_codes(
+    points: Singles, centre: Floats, gain: float, radius: float, fine: Array, codes: Codes
+) -> None:
+    for row in range(len(points)):
+        square = 0
+        for n in range(len(fine)):
+            value = np.rint((points[row, n] - centre[n]) * gain)
+            fine[n] = min(max(value, -PEAK * _FINE), PEAK * _FINE)
+            square += fine[n] * fine[n]
+        factor = min(1 / _FINE, radius / math.sqrt(square + 1e-9))
+        for n in range(len(fine)):
+            codes[row, n] = np.rint(fine[n] * factor)

@@ -1,0 +1,79 @@
+"""The fused test of many codes against many: sketches in tiles, then whole codes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kinsplit.arrays import Array, Codes, Ints
+from kinsplit.kernel.panels import LIFT, PADDING, SUM, Panels, spread
+from kinsplit.kernel.simd import TILE_COLUMNS, TILE_ROWS, lowest_bit, squared_distance, tile_masks
+from kinsplit.kernel.target import compiled
+
+#: Rows that meet a panel while it is in the first-level cache.
+STRIP = 4 * TILE_ROWS
+_LEAST_BATCH = 2**14
+_NEVER = 2**15 - 1
+
+
+class Limits(NamedTuple):
+    """The greatest squared distances that a pair's sketches, and its whole codes, can have."""
+
+    sketch: int
+    code: int
+
+
+def close_codes(
+    left: Codes, start: int, right: Codes, panels: Panels, limits: Limits, is_triangle: bool
+) -> tuple[int, Ints, Ints]:
+    """(stop, a, b): each row a of `left`, from `start` to `stop`, and each b within the limits.
+
+    `panels` holds the sketches of `right`. In a triangle, a < b. The scan stops early, after a
+    whole strip, once it has found a few for each row of `right`.
+    """
+    enough = max(_LEAST_BATCH, 8 * len(right))
+    found = np.empty((enough + STRIP * len(right), 2), np.int32)
+    words = np.zeros((STRIP, panels.values.shape[1]), np.uint32)
+    space = (words, np.empty(STRIP, SUM), np.empty(TILE_ROWS, np.int64))
+    stop, count = _scan(left, start, right, *panels, *limits, is_triangle, enough, found, *space)
+    return stop, found[:count, 0].astype(np.int64), found[:count, 1].astype(np.int64)
+
+
+@compiled
+def _scan(
+    left: Codes,
+    start: int,
+    right: Codes,
+    values: Array,
+    starts: Array,
+    sketch_limit: int,
+    code_limit: int,
+    is_triangle: bool,
+    enough: int,
+    found: Array,
+    words: Array,
+    least: Array,
+    masks: Array,
+) -> tuple[int, int]:
+    count = 0
+    while start < len(left) and count < enough:
+        rows = min(STRIP, len(left) - start)
+        for row in range(STRIP):
+            square = spread(left, start + min(row, rows - 1), words, row)
+            limit = max(PADDING + 1, LIFT + (square - sketch_limit) // 2)
+            least[row] = limit if row < rows else _NEVER
+        for panel in range(start // TILE_COLUMNS if is_triangle else 0, len(values)):
+            for row in range(0, rows, TILE_ROWS):
+                if not tile_masks(words, row, values, starts, panel, least, masks):
+                    continue
+                for n in range(TILE_ROWS):
+                    a, mask = start + row + n, masks[n]
+                    while mask:
+                        b = panel * TILE_COLUMNS + lowest_bit(mask)
+                        mask &= ~(1 << lowest_bit(mask))
+                        if is_triangle and b <= a:
+                            continue
+                        if squared_distance(left, a, right, b) <= code_limit:
+                            found[count, 0], found[count, 1] = a, b
+                            count += 1
+        start += rows
+    return start, count

@@ -1,0 +1,56 @@
+"""The instructions that this process compiles for, and the cache of what it compiled."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numba
+from numba.core.codegen import get_host_cpu_features
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Instructions(NamedTuple):
+    """How a tile's scores are summed: in `vectors` registers of `lanes` sums for each row."""
+
+    name: str
+    needs: set[str]
+    #: The LLVM intrinsic that multiplies bytes, or None for plain arithmetic.
+    intrinsic: str | None
+    #: Products that one instruction adds to each sum. It is also the sum's size in bytes.
+    group: int
+    lanes: int
+    vectors: int
+
+
+FASTEST_FIRST = (
+    Instructions("avx512-vnni", {"avx512bw", "avx512vnni"}, "avx512.vpdpbusd.512", 4, 16, 4),
+    Instructions("avx512", {"avx512bw"}, "avx512.pmaddubs.w.512", 2, 32, 2),
+    Instructions("avx2", {"avx2"}, "avx2.pmadd.ub.sw", 2, 16, 2),
+    Instructions("portable", set(), None, 2, 16, 2),
+)
+
+_chosen = vars(numba.config)["CPU_FEATURES"]
+_listed = get_host_cpu_features() if _chosen is None else _chosen
+#: What numba compiles for. Its cache is keyed by the same list, so workers may share one.
+FEATURES = {name[1:] for name in _listed.split(",") if name.startswith("+")}
+INSTRUCTIONS = next(own for own in FASTEST_FIRST if own.needs <= FEATURES)
+
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+
+
+def compiled(function: F, fastmath: set[str] | bool = False) -> F:
+    """The function as machine code, built at its first call and then kept on disk."""
+    # numba notices changes to a function's own file only, not to those that it calls into.
+    function.__qualname__ += hashlib.sha256(_SOURCES).hexdigest()[:8]
+    options: dict[str, Any] = {"nogil": True, "fastmath": fastmath, "error_model": "numpy"}
+    try:
+        return cast("F", numba.njit(cache=True, **options)(function))
+    except RuntimeError:
+        # Neither the package's folder nor the user's cache folder is writable.
+        return cast("F", numba.njit(**options)(function))
+
+
+def compiled_with_any_sum_order(function: F) -> F:
+    return compiled(function, {"reassoc", "contract"})

@@ -1,0 +1,85 @@
+"""Codes: a byte for each of a vector's leading principal coordinates.
+
+Two unit vectors with a cosine of t or more are at most sqrt(2 - 2t) apart. No step from vector to
+code stretches a distance by more than a known amount, so two rows whose codes are further apart
+than that allows are no pair, whatever the basis was fitted on. The same holds for any first few
+coordinates, which are called a *sketch*.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from kinsplit.arrays import Array, Codes, Floats, Mask, Singles
+from kinsplit.kernel import rounding
+from kinsplit.kernel.exact import TOLERANCE
+from kinsplit.kernel.rounding import UNIT
+from kinsplit.kernel.simd import CODE_STEP
+
+#: The length of the basis's columns. Times `UNIT` it is well below 2**24, so that a float32
+#: product of whole numbers is exact, in any order.
+_COLUMN = 2048
+#: This share of the sample fits the codes' ball. The rest is drawn in, and prunes less well.
+_INSIDE = 0.9
+_LEAST_SPREAD = 0.02
+_SLICE_VALUES = 2**17
+
+
+class Coder(NamedTuple):
+    #: (width, length) whole numbers.
+    basis: Singles
+    centre: Floats
+    gain: float
+    #: The most that a distance between unit vectors grows by, before rounding.
+    stretch: float
+
+    @property
+    def length(self) -> int:
+        return int(self.basis.shape[1])
+
+    def encode(self, stored: Array) -> tuple[Codes, Mask]:
+        """Each row's code, and whether its vector is usable: finite and not zero."""
+        codes, usable = np.empty((len(stored), self.length), np.int8), np.empty(len(stored), bool)
+        step = max(64, _SLICE_VALUES // stored.shape[1])
+        for start in range(0, len(stored), step):
+            rows = slice(start, start + step)
+            units, usable[rows] = rounding.whole_units(stored[rows])
+            codes[rows] = rounding.to_codes(units @ self.basis, self.centre, self.gain)
+        return codes, usable
+
+    def limit(self, threshold: float, used: int) -> int:
+        """The greatest squared distance between the first `used` coordinates of a pair's codes."""
+        apart = math.sqrt(2 - 2 * (threshold - 2 * TOLERANCE))
+        apart += 2 * rounding.unit_error(len(self.basis))
+        return math.ceil((self.stretch * apart + rounding.code_error(self.length, used)) ** 2)
+
+
+def padded(width: int) -> int:
+    """The length of a code that has every coordinate."""
+    return -(-width // CODE_STEP) * CODE_STEP
+
+
+def principal_directions(units: Singles) -> Floats:
+    """A sample's principal directions as columns, the widest first, each with a fixed sign."""
+    x = units - np.rint(units.mean(axis=0, dtype=np.float64))
+    if len(x) >= x.shape[1]:
+        directions = np.linalg.eigh(x.T @ x)[1][:, ::-1]
+    else:
+        directions = np.linalg.svd(x, full_matrices=False)[2].T
+    peaks = np.take_along_axis(directions, np.abs(directions).argmax(axis=0)[None], axis=0)
+    result: Floats = directions * np.sign(peaks)
+    return result
+
+
+def fit_coder(units: Singles, directions: Floats, length: int) -> Coder:
+    """Codes of `length` bytes along orthonormal directions, scaled to a sample's spread."""
+    basis, leading = np.zeros((len(directions), length), np.float32), directions[:, :length]
+    basis[:, : leading.shape[1]] = np.rint(leading * _COLUMN)
+    points = (units @ basis).astype(np.float64)
+    centre = np.rint(points.mean(axis=0))
+    spread = float(np.quantile(np.linalg.norm(points - centre, axis=1), _INSIDE))
+    gain = rounding.code_radius(length) / max(round(spread), _LEAST_SPREAD * UNIT * _COLUMN)
+    exact = basis.astype(np.float64)
+    norm = math.sqrt(np.linalg.eigvalsh(exact.T @ exact)[-1])
+    return Coder(basis, centre, gain, gain * UNIT * math.ceil(norm + 1e-3))

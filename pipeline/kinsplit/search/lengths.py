@@ -1,0 +1,83 @@
+"""Choosing, from the sample, the lengths of codes and sketches that compare fastest.
+
+Costs are in processor cycles, for AVX-512 without VNNI. They are fixed, so that every processor
+chooses alike.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kinsplit.arrays import Array, Codes, Ints, Singles
+from kinsplit.kernel.rounding import UNIT
+from kinsplit.search import cells, codes
+from kinsplit.search.codes import Coder
+from kinsplit.search.tiles import EXACT_COST
+
+CODE_LENGTHS = (128, 256, 512, 1024)
+_SKETCH_STEP = 8
+#: For each coordinate of a sketch, of a whole code and of a float32 matrix product.
+_SKETCH_CYCLES, _CODE_CYCLES, _PRODUCT_CYCLES = 1 / 56, 1 / 8, 1 / 26
+#: For leaving the tiles to look at one survivor.
+_SURVIVOR_CYCLES = 50
+#: For writing, sending and reading each byte of a row's code.
+_BYTE_CYCLES = 12
+#: What a row is usually compared with, in its cells and in the seal.
+_NEAR_COMPARISONS, _FAR_COMPARISONS = 4_000, 15_000
+_TRIAL_CELLS = 128
+_LAGS = 4
+
+
+class Trials(NamedTuple):
+    """Comparisons of the sample's rows that turn out to be no pair."""
+
+    a: Ints
+    b: Ints
+
+
+def trials(units: Singles, cell: Array, threshold: float) -> Trials:
+    """Each row against the next few in the order of their cells."""
+    order = np.argsort(cell, kind="stable")
+    ordered, a, b = units[order], [], []
+    for lag in range(1, _LAGS + 1):
+        apart = np.vecdot(ordered[lag:].astype(np.float64), ordered[:-lag]) < threshold * UNIT**2
+        a.append(order[lag:][apart])
+        b.append(order[:-lag][apart])
+    return Trials(np.concatenate(a), np.concatenate(b))
+
+
+def cheapest_sketch(
+    coder: Coder, sample: Codes, tried: Trials, threshold: float
+) -> tuple[float, int]:
+    """The cycles for one comparison, and the sketch's length: 0 if a matrix product is faster."""
+    product = _PRODUCT_CYCLES * len(coder.basis) + 1
+    lengths = np.arange(_SKETCH_STEP, coder.length + 1, _SKETCH_STEP)
+    apart = (sample[tried.a].astype(np.int16) - sample[tried.b]).astype(np.float32)
+    apart = apart.reshape(len(apart), len(lengths), _SKETCH_STEP)
+    distances = np.einsum("ijk,ijk->ij", apart, apart).cumsum(axis=1)
+    passed = distances <= [coder.limit(threshold, length) for length in lengths]
+    shares = passed.sum(axis=0) / max(1, len(passed))
+    costs = _SKETCH_CYCLES * lengths + shares * (_SURVIVOR_CYCLES + _CODE_CYCLES * coder.length)
+    costs += shares[-1] * EXACT_COST * product
+    return min((product, 0), (float(costs.min()), int(lengths[costs.argmin()])))
+
+
+def cheapest_coder(sample: Array, units: Singles, threshold: float) -> Coder:
+    """Longer codes cost more to make and move, and pay where short ones reject too little."""
+    directions, width = codes.principal_directions(units), units.shape[1]
+    options: list[tuple[float, Coder]] = []
+    tried: list[Trials] = []
+    for length in sorted({min(length, codes.padded(width)) for length in CODE_LENGTHS}):
+        coder = codes.fit_coder(units, directions, length)
+        own = coder.encode(sample)[0]
+        if not tried:
+            cell = cells.nearest(own, cells.k_means(own, _TRIAL_CELLS))
+            tried = [trials(units, sets, threshold) for sets in (cell, np.zeros_like(cell))]
+        near, far = (cheapest_sketch(coder, own, each, threshold)[0] for each in tried)
+        per_byte = _BYTE_CYCLES + _PRODUCT_CYCLES * width
+        cost = _NEAR_COMPARISONS * near + _FAR_COMPARISONS * far + per_byte * length
+        options.append((cost, coder))
+        # Even if twice the length rejected everything, it could not pay.
+        if _NEAR_COMPARISONS * (near - 1) + _FAR_COMPARISONS * (far - 0.5) < per_byte * length:
+            break
+    return min(options, key=lambda option: option[0])[1]
