@@ -9,7 +9,8 @@ from kinsplit.job import flag
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "pipeline/kinsplit"
-LAYERS = ["runtime", "reading", "groups", "search", "assignment", "seal", "output", "driver", "cli"]
+LAYERS = ["kernel", "runtime", "reading", "groups", "search", "assignment", "seal", "output"]
+LAYERS += ["driver", "cli"]
 
 
 def layer(name):

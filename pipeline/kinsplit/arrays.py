@@ -3,6 +3,8 @@
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -52,18 +54,16 @@ def rank_within(*columns: Array) -> Ints:
     return rank
 
 
-def find(sorted_keys: Array, wanted: Array) -> tuple[Ints, Mask]:
-    """The index of each wanted value in `sorted_keys`, and whether it is there at all."""
-    if not len(sorted_keys):
-        return np.zeros(len(wanted), np.int64), np.zeros(len(wanted), bool)
-    keys = np.ascontiguousarray(sorted_keys)
-    index = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
-    return index, keys[index] == wanted
+def find(keys: Array, wanted: Array) -> tuple[Ints, Mask]:
+    """The index of each wanted whole number in `keys`, and whether it is there at all."""
+    # Arrow's hash table is several times as fast as a binary search.
+    index = pc.index_in(np.ascontiguousarray(wanted), pa.array(np.ascontiguousarray(keys)))
+    return index.fill_null(0).to_numpy().astype(np.int64), index.is_valid().to_numpy(False)
 
 
-def replace(values: Array, sorted_keys: Array, replacements: Array) -> Array:
+def replace(values: Array, keys: Array, replacements: Array) -> Array:
     """`values`, with each one that is among the keys swapped for that key's replacement."""
-    index, found = find(sorted_keys, values)
+    index, found = find(keys, values)
     result = values.copy()
     result[found] = replacements[index[found]]
     return result

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 
 from distributed import Client, KilledWorker
@@ -65,8 +65,14 @@ def run_job(job: Job, client: Client | None = None, tuning: Tuning = _DEFAULT_TU
             # Another driver of this job claimed the folder just now, and saw other shards.
             return run_job(job, client, tuning)
         work = Work(str(job.work), job.output)
-        with _released_on_refusal(job, work), cluster.connect(job, client) as connected:
-            runner = Runner(connected, cluster.budget_for(connected, tuning), work.reserve)
+        with (
+            _released_on_refusal(job, work),
+            ThreadPoolExecutor(1) as background,
+            cluster.connect(job, client) as connected,
+        ):
+            runner = Runner(
+                connected, cluster.budget_for(connected, tuning), work.reserve, background
+            )
             runner.seconds["plan"] = time.perf_counter() - started
             report = _run_stages(runner, job, tuning, corpus, claim, plan)
         work.clear()

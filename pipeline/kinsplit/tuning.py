@@ -10,14 +10,14 @@ class Tuning:
     #: Bytes of records that one task loads at once. None derives it from the workers' memory.
     task_bytes: int | None = None
     #: The most byte ranges that one exchanged object is cut into.
-    fan_out: int = 256
+    fan_out: int = 512
     #: A corpus up to this size is one cell, and so is searched exactly.
     exact_rows: int = 50_000
     #: Rows nearest to each cell, on average.
     cell_rows: int = 1_000
     #: No row is searched in more cells than this.
     most_cells_per_row: int = 8
-    #: Above this many cells they form two levels.
+    #: Above this many cells they are fitted in two levels.
     flat_cells: int = 1_024
     #: Coordinates in a sketch, a multiple of 4. None measures the cheapest on the sample.
     sketch_length: int | None = None

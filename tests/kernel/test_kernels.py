@@ -6,6 +6,7 @@ import pytest
 from kinsplit.kernel import exact, panels, rounding, scan
 from kinsplit.kernel.nearest import Nearest
 from kinsplit.kernel.scan import Limits
+from kinsplit.kernel.sets import roots
 from tests import corpora, reference
 
 
@@ -102,7 +103,7 @@ def test_every_float16_is_read_exactly():
     values = np.arange(2**16, dtype=np.uint16).view(np.float16)
     values = values[np.isfinite(values)]
     stored, rows = np.stack([values, np.ones_like(values)], axis=1), np.arange(len(values))
-    found = exact.cosines(stored, rows, np.array([[1, 0]], np.float16), 0 * rows)
+    found = exact.cosines(stored, rows, np.array([[1, 0]], np.float16), 0 * rows, -1)
     x = values.astype(np.float64)
     assert np.allclose(found, x / np.hypot(x, 1), rtol=1e-14, atol=0)
 
@@ -115,7 +116,7 @@ def test_vectors_are_read_from_any_layout(layout):
     table["vector"] = x
     stored = {"fortran": np.asfortranarray(x), "reversed": x[::-1].copy()[::-1]}
     a, b = np.divmod(np.arange(1600), 40)
-    found = exact.cosines(stored.get(layout, table["vector"]), a, x, b)
+    found = exact.cosines(stored.get(layout, table["vector"]), a, x, b, -1)
     assert np.allclose(found, reference.cosines(x, x).ravel(), rtol=0, atol=1e-14)
 
 
@@ -124,4 +125,4 @@ def test_pairs_join_sets_and_joined_rows_are_skipped():
     sets, a, b = np.arange(4), np.array([0, 1, 0, 0]), np.array([1, 2, 2, 3])
     found = exact.cosines(x, a, x, b, 0.99, sets)
     assert np.isnan(found).tolist() == [False, False, True, False]
-    assert exact.roots(sets, np.arange(4)).tolist() == [0, 0, 0, 3]
+    assert roots(sets, np.arange(4)).tolist() == [0, 0, 0, 3]

@@ -1,7 +1,6 @@
 """Every set of instructions gives the same numbers, and what is compiled is kept."""
 
 import os
-import platform
 import subprocess
 import sys
 from pathlib import Path

@@ -6,8 +6,8 @@ import numpy as np
 
 import kinsplit.cli.main
 import kinsplit.driver  # noqa: F401
-from kinsplit.kernel import exact
+from kinsplit.kernel import sets
 
 # numba sets itself up at the first call of any kernel.
-exact.roots(np.arange(1), np.arange(1))
+sets.roots(np.arange(1), np.arange(1))
 gc.freeze()

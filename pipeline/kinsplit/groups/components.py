@@ -2,7 +2,7 @@
 
 In each round every node tosses a seeded coin, and each tail with a head among its neighbours is
 merged into one. That removes a fixed share of the nodes whatever the graph's shape. When what is
-left fits one task, SciPy finishes, and the rounds are unwound to give every node its root.
+left fits one task, union-find finishes, and the rounds are unwound to give every node its root.
 
 Nodes are row positions, and the block that holds a position owns that node. A task keeps only its
 own nodes in memory and streams the edges, so a node with millions of them is no harder.
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.arrays import Array, Mask, Records, records, replace, run_starts, scramble
+from kinsplit.arrays import Array, Mask, Records, records, replace, scramble
 from kinsplit.groups import forest
 from kinsplit.groups.forest import LINK, LINK_FIELDS
 from kinsplit.runtime import exchange
@@ -68,7 +68,7 @@ def connect(stage: Stage, links: Sequence[Parcel], block_rows: int, blocks: int)
         jobs = [(batch, owners) for batch in exchange.batches(links, most)]
         spills = exchange.flatten(stage.map("start", _start, jobs))
         for turn in count():
-            left, dtype = [Parcel(url, 0, offsets[-1]) for url, offsets in spills], _EDGE
+            left, dtype = [spill.whole for spill in spills], _EDGE
             if exchange.count(left) <= most:
                 break
             by_u = owners.edges.deliver(stage, f"{turn}/u", spills)
@@ -84,7 +84,7 @@ def connect(stage: Stage, links: Sequence[Parcel], block_rows: int, blocks: int)
             spills = exchange.flatten(stage.map(f"{turn}/contract", _contract, moves))
 
     spills, last = stage.one("finish", _finish, left, dtype, owners)
-    roots = owners.roots.deliver(stage, "roots", spills)
+    roots = list(owners.roots.deliver(stage, "roots", spills))
     for turn in reversed(range(len(merges))):
         by_head = owners.roots.deliver(stage, f"{turn}/heads", merges[turn])
         lookups = [(own, known, owners) for own, known in zip(by_head, roots, strict=True) if own]
@@ -163,15 +163,11 @@ def _finish(
 ) -> tuple[list[Spill], list[Parcel]]:
     edges = exchange.load(parcels, dtype)
     edges = _as_edges(edges) if dtype == LINK else edges
-    edges = edges.take(forest.spanning(edges["u"], edges["v"]))
-    nodes, component = forest.components(edges["u"], edges["v"])
     # Any member could be the root. A random one spreads the groups evenly over the blocks.
-    order = np.argsort(scramble(nodes, 0))
-    order = order[np.argsort(component[order], kind="stable")]
-    root = nodes[order[run_starts(component[order])]][component]
+    kept, nodes, root = forest.connected(edges["u"], edges["v"])
     nodes, root = nodes[nodes != root], root[nodes != root]
     spills = owners.send_roots(task.url("roots"), nodes, root, to=nodes)
-    return spills, exchange.put(task.url("forest"), _as_links(edges))
+    return spills, exchange.put(task.url("forest"), _as_links(edges.take(kept)))
 
 
 def _unwind(
@@ -179,7 +175,6 @@ def _unwind(
 ) -> list[Spill]:
     """Give each tail of a round the root that its head has in the later rounds."""
     rooted, spills = exchange.load(known, ROOTED), []
-    rooted = rooted.take(np.argsort(rooted["node"]))
     for number, merged in enumerate(_stream(task, parcels, ROOTED)):
         root = replace(merged["root"], rooted["node"], rooted["root"])
         spills += owners.send_roots(task.url(number), merged["node"], root, to=merged["node"])

@@ -1,10 +1,12 @@
 """Spanning forests and connected components of graphs that fit in memory."""
 
-import numpy as np
-from scipy.sparse import csr_array
-from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
+from typing import NamedTuple
 
-from kinsplit.arrays import Array, Ints, Records, records
+import numpy as np
+import pyarrow as pa
+
+from kinsplit.arrays import Array, Ints, Records, records, scramble
+from kinsplit.kernel import sets
 
 #: Two tied rows, by position. `key` is the number of their key, or `BY_PAIR` with a similarity.
 LINK_FIELDS = [("a", np.int64), ("b", np.int64), ("similarity", np.float32), ("key", np.int32)]
@@ -20,31 +22,28 @@ def key_links(a: Array, b: Array, key: Array) -> Records:
     return records(LINK, a=a, b=b, similarity=np.nan, key=key)
 
 
-def _numbered(u: Array, v: Array) -> tuple[Array, Array, Array]:
-    nodes, numbers = np.unique(np.concatenate([u, v]), return_inverse=True)
-    return nodes, numbers[: len(u)], numbers[len(u) :]
+class Connected(NamedTuple):
+    #: The ascending indices of the edges that form a spanning forest. Earlier edges win.
+    spanning: Ints
+    #: The nodes that have an edge, and the root of each.
+    nodes: Ints
+    roots: Ints
+
+
+def connected(u: Array, v: Array) -> Connected:
+    """The components of the graph with edges (u, v). A root is the member with the least hash."""
+    coded = pa.array(np.concatenate([u, v])).dictionary_encode()
+    order = np.argsort(scramble(coded.dictionary.to_numpy(), 0))
+    nodes, rank = coded.dictionary.to_numpy()[order], np.empty_like(order)
+    rank[order] = np.arange(len(order))
+    ends, joined = rank[coded.indices.to_numpy()], np.arange(len(nodes))
+    is_new = sets.join(joined, ends[: len(u)], ends[len(u) :])
+    roots = nodes[sets.roots(joined, np.arange(len(nodes)))]
+    return Connected(np.flatnonzero(is_new), nodes, roots)
 
 
 def spanning(u: Array, v: Array) -> Ints:
-    """The ascending indices of edges (u, v) that form a spanning forest. Earlier edges win."""
-    if not len(u):
-        return np.empty(0, np.int64)
-    nodes, u, v = _numbered(u, v)
-    low, high = np.minimum(u, v), np.maximum(u, v)
-    # SciPy would add up the weights of parallel edges.
-    edges = np.unique(low * len(nodes) + high, return_index=True)[1]
-    edges = edges[low[edges] != high[edges]]
-    graph = csr_array((edges + 1.0, (low[edges], high[edges])), shape=(len(nodes), len(nodes)))
-    return np.sort(minimum_spanning_tree(graph, overwrite=True).data.astype(np.int64) - 1)
-
-
-def labels(nodes: int, u: Array, v: Array) -> Ints:
-    """The component of each of the nodes 0 to `nodes` - 1, numbered from 0."""
-    graph = csr_array((np.ones(len(u), bool), (u, v)), shape=(nodes, nodes))
-    return connected_components(graph, directed=False)[1].astype(np.int64)
-
-
-def components(u: Array, v: Array) -> tuple[Array, Ints]:
-    """The nodes that have an edge, ascending, and the component of each."""
-    nodes, u, v = _numbered(u, v)
-    return nodes, labels(len(nodes), u, v)
+    """`Connected.spanning` alone, which needs no sorting."""
+    coded = pa.array(np.concatenate([u, v])).dictionary_encode()
+    ends, joined = coded.indices.to_numpy().astype(np.int64), np.arange(len(coded.dictionary))
+    return np.flatnonzero(sets.join(joined, ends[: len(u)], ends[len(u) :]))

@@ -109,7 +109,6 @@ def _tell(
     alone, sums = _alone(source, step), exchange.load(parcels, _PART)
     rows, root = _roots(source, roots)
     alone["root"][rows] = root
-    sums = sums.take(np.argsort(sums["root"]))
     index, linked = find(sums["root"], alone["root"])
     groups = records(GROUP, **{name: alone[name] for name, _ in GROUP_FIELDS})
     for name, _ in GROUP_FIELDS:

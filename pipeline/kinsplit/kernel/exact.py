@@ -5,46 +5,28 @@ import math
 import numpy as np
 
 from kinsplit.arrays import Array, Floats, Ints
+from kinsplit.kernel.sets import NO_SETS, root
+from kinsplit.kernel.simd import as_float64
 from kinsplit.kernel.stored import as_table, load
 from kinsplit.kernel.target import compiled, compiled_with_any_sum_order
 
 #: A cosine this far below the threshold still pairs, so that identical vectors pair at 1.
 TOLERANCE = 1e-12
-NO_SETS = np.empty(0, np.int64)
 
 
 def cosines(
-    left: Array, a: Ints, right: Array, b: Ints, threshold: float = 1, sets: Ints = NO_SETS
+    left: Array, a: Ints, right: Array, b: Ints, threshold: float, sets: Ints = NO_SETS
 ) -> Floats:
     """The cosine of each usable row `a` of `left` with its row `b` of `right`.
 
-    `sets` is a union-find forest over the rows of one array. If it is given, two rows that reach
+    One that is clearly below the threshold may be only as exact as float32.
+
+    With `sets` over the rows of one array, two rows that reach
     the threshold are joined, and two that are joined already get NaN in place of a cosine.
     """
     result, (x, y) = np.empty(len(a)), np.empty((2, left.shape[1]))
     _cosines(as_table(left), a, as_table(right), b, threshold - TOLERANCE, sets, x, y, result)
     return result
-
-
-def roots(sets: Ints, rows: Ints) -> Ints:
-    """For each row, the one that stands for its set."""
-    result = rows.copy()
-    _roots(sets, result)
-    return result
-
-
-@compiled
-def _root(sets: Ints, row: int) -> int:
-    while sets[row] != row:
-        sets[row] = sets[sets[row]]
-        row = sets[row]
-    return row
-
-
-@compiled
-def _roots(sets: Ints, rows: Ints) -> None:
-    for n in range(len(rows)):
-        rows[n] = _root(sets, rows[n])
 
 
 @compiled_with_any_sum_order
@@ -55,6 +37,20 @@ def _cosine(x: Floats, y: Floats) -> float:
         xy += x[n] * y[n]
         yy += y[n] * y[n]
     return xy / math.sqrt(xx * yy)
+
+
+@compiled_with_any_sum_order
+def _rough_cosine(left: Array, a: int, right: Array, b: int, width: int) -> float:
+    """In float32, or infinite if that has too little range for these vectors."""
+    xx = xy = yy = np.float32(0)
+    for n in range(width):
+        x, y = np.float32(as_float64(left[a, n])), np.float32(as_float64(right[b, n]))
+        xx += x * x
+        xy += x * y
+        yy += y * y
+    if 1e-20 < xx < 1e20 and 1e-20 < yy < 1e20:
+        return float(xy / math.sqrt(np.float64(xx) * np.float64(yy)))
+    return np.inf
 
 
 @compiled
@@ -69,15 +65,16 @@ def _cosines(
     y: Floats,
     result: Floats,
 ) -> None:
-    loaded = -1
+    doubtful = least - (2 * len(x) + 16) * 2.0**-24
     for n in range(len(a)):
-        if len(sets) and _root(sets, a[n]) == _root(sets, b[n]):
+        if len(sets) and root(sets, a[n]) == root(sets, b[n]):
             result[n] = np.nan
             continue
-        if a[n] != loaded:
-            loaded = a[n]
-            load(left, loaded, x)
+        result[n] = _rough_cosine(left, a[n], right, b[n], len(x))
+        if result[n] < doubtful:
+            continue
+        load(left, a[n], x)
         load(right, b[n], y)
         result[n] = _cosine(x, y)
         if len(sets) and result[n] >= least:
-            sets[_root(sets, b[n])] = _root(sets, a[n])
+            sets[root(sets, b[n])] = root(sets, a[n])

@@ -4,6 +4,7 @@ Every sum is of whole numbers, so the results are the same on every processor.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -49,7 +50,7 @@ def _whole_units(table: Array, x: Floats, units: Singles, is_usable: Mask) -> No
             continue
         factor, square = _NORM_STEPS / peak, 0
         for n in range(len(x)):
-            whole = np.int32(x[n] * factor)
+            whole: Any = np.int32(x[n] * factor)
             square += whole * whole
         factor *= UNIT / math.sqrt(square)
         for n in range(len(x)):

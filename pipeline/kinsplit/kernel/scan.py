@@ -6,7 +6,7 @@ import numpy as np
 
 from kinsplit.arrays import Array, Codes, Ints
 from kinsplit.kernel.panels import LIFT, PADDING, SUM, Panels, spread
-from kinsplit.kernel.simd import TILE_COLUMNS, TILE_ROWS, lowest_bit, squared_distance, tile_masks
+from kinsplit.kernel.simd import TILE_COLUMNS, TILE_ROWS, lowest_bit, squared_distance, tile_hits
 from kinsplit.kernel.target import compiled
 
 #: Rows that meet a panel while it is in the first-level cache.
@@ -33,7 +33,7 @@ def close_codes(
     enough = max(_LEAST_BATCH, 8 * len(right))
     found = np.empty((enough + STRIP * len(right), 2), np.int32)
     words = np.zeros((STRIP, panels.values.shape[1]), np.uint32)
-    space = (words, np.empty(STRIP, SUM), np.empty(TILE_ROWS, np.int64))
+    space = (words, np.empty(STRIP, SUM), np.empty((STRIP * len(panels.values) + 1, 3), np.int64))
     stop, count = _scan(left, start, right, *panels, *limits, is_triangle, enough, found, *space)
     return stop, found[:count, 0].astype(np.int64), found[:count, 1].astype(np.int64)
 
@@ -52,7 +52,7 @@ def _scan(
     found: Array,
     words: Array,
     least: Array,
-    masks: Array,
+    hits: Array,
 ) -> tuple[int, int]:
     count = 0
     while start < len(left) and count < enough:
@@ -61,19 +61,18 @@ def _scan(
             square = spread(left, start + min(row, rows - 1), words, row)
             limit = max(PADDING + 1, LIFT + (square - sketch_limit) // 2)
             least[row] = limit if row < rows else _NEVER
+        hit_count = 0
         for panel in range(start // TILE_COLUMNS if is_triangle else 0, len(values)):
             for row in range(0, rows, TILE_ROWS):
-                if not tile_masks(words, row, values, starts, panel, least, masks):
-                    continue
-                for n in range(TILE_ROWS):
-                    a, mask = start + row + n, masks[n]
-                    while mask:
-                        b = panel * TILE_COLUMNS + lowest_bit(mask)
-                        mask &= ~(1 << lowest_bit(mask))
-                        if is_triangle and b <= a:
-                            continue
-                        if squared_distance(left, a, right, b) <= code_limit:
-                            found[count, 0], found[count, 1] = a, b
-                            count += 1
+                hit_count = tile_hits(words, row, values, starts, panel, least, hits, hit_count)
+        # In a loop of their own, the survivors wait for memory side by side.
+        for n in range(hit_count):
+            mask, a, first = hits[n, 0], start + hits[n, 1], hits[n, 2] * TILE_COLUMNS
+            while mask:
+                b = first + lowest_bit(mask)
+                mask &= ~(1 << lowest_bit(mask))
+                found[count, 0], found[count, 1] = a, b
+                is_close = squared_distance(left, a, right, b) <= code_limit
+                count += is_close & ((a < b) | (not is_triangle))
         start += rows
     return start, count

@@ -12,9 +12,12 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic as _untyped_intrinsic
 
 from kinsplit.kernel.target import FEATURES, INSTRUCTIONS
+
+#: Makes a function that compiled code calls without its first argument.
+intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = _untyped_intrinsic
 
 TILE_ROWS = 6
 TILE_COLUMNS = INSTRUCTIONS.lanes * INSTRUCTIONS.vectors
@@ -115,24 +118,39 @@ def _tile(e: _Emitter, words: Any, row: Any, panels: Any, starts: Any, panel: An
 
 
 @intrinsic
-def tile_masks(
-    _: Any, words: Any, row: Any, panels: Any, starts: Any, panel: Any, least: Any, masks: Any
+def tile_hits(
+    _: Any,
+    words: Any,
+    row: Any,
+    panels: Any,
+    starts: Any,
+    panel: Any,
+    least: Any,
+    hits: Any,
+    count: Any,
 ) -> Any:
-    """Set a bit of `masks[n]` for each score of at least `least[row + n]`. Are there any?"""
+    """Add (mask, row, panel) to `hits` for each row with scores of `least[row]` or more.
+
+    The mask has a bit for each such column. Returns the new count. There is no branch to
+    mispredict, so `hits` needs room for one entry more.
+    """
 
     def emit(e: _Emitter, *arguments: Any) -> Any:
-        builder, (_, row, *_, least, masks) = e.builder, arguments
-        lanes, union = INSTRUCTIONS.lanes, _I64(0)
+        builder, (_, row, _, _, panel, least, hits, count) = e.builder, arguments
+        lanes = INSTRUCTIONS.lanes
         for n, vectors in enumerate(_tile(e, *arguments[:5])):
             limit, mask = e.repeat(e.load(e.row(least, row, n), _SUM), lanes), _I64(0)
             for place, scores in enumerate(vectors):
                 bits = builder.bitcast(builder.icmp_signed(">=", scores, limit), ir.IntType(lanes))
                 mask = builder.or_(mask, builder.shl(builder.zext(bits, _I64), _I64(place * lanes)))
-            builder.store(mask, e.item(masks.data, _I64, n))
-            union = builder.or_(union, mask)
-        return builder.icmp_unsigned("!=", union, _I64(0))
+            entry = e.item(hits.data, ir.ArrayType(_I64, 3), count)
+            for place, value in enumerate((mask, builder.add(row, _I64(n)), panel)):
+                builder.store(value, e.item(entry, _I64, place))
+            is_hit = builder.icmp_unsigned("!=", mask, _I64(0))
+            count = builder.add(count, builder.zext(is_hit, _I64))
+        return count
 
-    return _emitted(types.boolean, (words, row, panels, starts, panel, least, masks), emit)
+    return _emitted(types.int64, (words, row, panels, starts, panel, least, hits, count), emit)
 
 
 @intrinsic

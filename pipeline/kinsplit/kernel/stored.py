@@ -30,7 +30,7 @@ def load(table: Array, row: int, x: Floats) -> float:
 
     Returns the size of its largest value, or 0 if the vector is zero or not finite.
     """
-    bits = 0
+    bits = np.int64(0)
     for n in range(len(x)):
         x[n] = as_float64(table[row, n])
         # Without its sign, a float orders as its bits do, and NaN comes last.

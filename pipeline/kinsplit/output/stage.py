@@ -15,7 +15,7 @@ from kinsplit.output.claim import Written
 from kinsplit.reading.corpus import Corpus
 from kinsplit.report import Balance
 from kinsplit.runtime import exchange, store
-from kinsplit.runtime.exchange import Parcel, flatten
+from kinsplit.runtime.exchange import Delivered, flatten
 from kinsplit.runtime.tasks import Stage
 from kinsplit.seal.rounds import Sealed
 
@@ -96,7 +96,7 @@ def publish(stage: Stage, job: Job, corpus: Corpus, sealed: Sealed, output: str)
     )
 
 
-def _links_by_first_row(stage: Stage, sealed: Sealed, ties: Ties) -> list[list[Parcel]]:
+def _links_by_first_row(stage: Stage, sealed: Sealed, ties: Ties) -> Delivered:
     most = stage.budget.task_bytes // (2 * LINK.itemsize)
     missed = flatten(done.missed for done in sealed.rounds)
     jobs = [

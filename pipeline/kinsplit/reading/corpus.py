@@ -4,6 +4,7 @@ A row's *position* is its index in the shards laid end to end. A *block* is a fi
 positions, whatever the shards' sizes, and is the unit of work of most tasks.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -26,8 +27,8 @@ T = TypeVar("T")
 
 MAX_DIMENSIONS = 16_384
 _HEADERS_AT_ONCE = 16
-_BLOCK_ROWS = (2**16, 2**20)
-_BLOCKS = 64
+_BLOCK_ROWS = (2**15, 2**20)
+_CUT_ROWS = 2**16
 
 
 class Shard(NamedTuple):
@@ -144,16 +145,21 @@ def read_corpus(job: Job, listing: Listing, tuning: Tuning) -> Corpus:
             f"{MAX_DIMENSIONS:,}. Use an embedding model's output, not pixels."
         )
     rows = sum(shard.rows for shard in shards)
-    block_rows = int(np.clip(2 ** (rows // _BLOCKS).bit_length(), *_BLOCK_ROWS))
     return Corpus(
         shards=shards,
-        block_rows=tuning.block_rows or block_rows,
+        block_rows=tuning.block_rows or _block_rows(rows),
         id_type=pa.large_string() if job.positional_ids else _id_type(list(schemas), job.id),
         label_type=columns.common_type(schemas, job.label) if job.label else None,
         mixed_columns=columns.mixed(job, {f.schema: s.file.url for s, f in footers.items()}),
         width=width,
         vector_dtype=np.result_type(np.float16, *dtypes).newbyteorder("<").str,
     )
+
+
+def _block_rows(rows: int) -> int:
+    """More blocks keep more workers busy, and each costs a task in every step. 1M rows get 8."""
+    blocks = 2 * math.ceil(math.sqrt(rows) / 250)
+    return int(np.clip(-(-rows // blocks), *_BLOCK_ROWS))
 
 
 def _id_type(schemas: list[pa.Schema], name: str) -> pa.DataType:
@@ -166,7 +172,7 @@ def _id_type(schemas: list[pa.Schema], name: str) -> pa.DataType:
 def _far_apart(bounds: list[int]) -> list[int]:
     cuts = [0]
     for bound in bounds:
-        if bound - cuts[-1] >= _BLOCK_ROWS[0] or bound == bounds[-1] > cuts[-1]:
+        if bound - cuts[-1] >= _CUT_ROWS or bound == bounds[-1] > cuts[-1]:
             cuts.append(bound)
     return cuts
 

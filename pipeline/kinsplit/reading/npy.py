@@ -24,16 +24,18 @@ class Matrix(NamedTuple):
     width: int
     fortran: bool = False
 
-    def read(self, start: int, stop: int) -> Array:
-        """Rows `start` to `stop`, in the stored type."""
-        dtype = np.dtype(self.dtype)
+    def ranges(self, start: int, stop: int) -> list[tuple[str, int, int]]:
+        """The byte ranges of rows `start` to `stop`."""
         if self.fortran:
             spans = [(n * self.rows + start, n * self.rows + stop) for n in range(self.width)]
         else:
             spans = [(start * self.width, stop * self.width)]
-        size = dtype.itemsize
-        ranges = [(self.url, self.offset + a * size, self.offset + b * size) for a, b in spans]
-        values = store.read_ranges(ranges, dtype)
+        size = np.dtype(self.dtype).itemsize
+        return [(self.url, self.offset + a * size, self.offset + b * size) for a, b in spans]
+
+    def read(self, start: int, stop: int) -> Array:
+        """Rows `start` to `stop`, in the stored type."""
+        values = store.read_ranges(self.ranges(start, stop), np.dtype(self.dtype))
         return values.reshape((stop - start, self.width), order="F" if self.fortran else "C")
 
 

@@ -41,8 +41,14 @@ class Vectors(NamedTuple):
         parts = []
         for number, first, end in overlaps(self._starts, start, stop):
             matrix, offset, _ = self.spans[number]
-            parts.append(matrix.read(offset + first, offset + end))
-        whole = parts[0] if len(parts) == 1 else np.concatenate(parts)
+            parts.append((matrix, offset + first, offset + end))
+        stores = {
+            (matrix.dtype, matrix.fortran, store.protocol(matrix.url)) for matrix, *_ in parts
+        }
+        if stores == {(self.dtype, False, store.protocol(parts[0][0].url))}:
+            ranges = exchange.flatten(matrix.ranges(*rows) for matrix, *rows in parts)
+            return store.read_ranges(ranges, np.dtype(self.dtype)).reshape(-1, self.width)
+        whole = np.concatenate([matrix.read(*rows) for matrix, *rows in parts])
         return np.ascontiguousarray(whole, self.dtype)
 
     def chunks(self, rows: int) -> Iterator[tuple[int, Array]]:

@@ -34,6 +34,10 @@ def local_client(workers: int | None = None, worker_bytes: int | None = None) ->
     settings = {
         "distributed.nanny.pre-spawn-environ": environment | processes.WORKER_ENVIRONMENT,
         "distributed.worker.multiprocessing-method": processes.START_METHOD.get(),
+        # Nobody watches this cluster, and these wake-ups would take a twentieth of two cores.
+        "distributed.admin.system-monitor.interval": "5s",
+        "distributed.admin.tick.interval": "1s",
+        "distributed.scheduler.active-memory-manager.start": False,
         "distributed.worker.profile.enabled": False,
     }
     # The nanny writes the workers' variables into this process's environment too.

@@ -6,18 +6,22 @@ sort, so that requests never grow as senders times buckets.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from pydantic import PlainSerializer, PlainValidator
 
-from kinsplit.arrays import Records
+from kinsplit.arrays import Array, Records
 from kinsplit.runtime import store
-from kinsplit.runtime.tasks import Stage, Task
+from kinsplit.runtime.tasks import PASSING, Stage, Task
 
 #: The field that every exchanged record has.
 BUCKET = ("bucket", np.uint32)
+#: Records are put in order this much at a time, which stays in the processor's cache.
+_PIECE_BYTES = 2**19
 
 
 class Parcel(NamedTuple):
@@ -28,11 +32,21 @@ class Parcel(NamedTuple):
     stop: int
 
 
+#: An array, since the client holds one for each sender. JSON stores it as a list.
+Offsets = Annotated[
+    np.ndarray, PlainValidator(np.array), PlainSerializer(lambda offsets: offsets.tolist())
+]
+
+
 class Spill(NamedTuple):
     """A sender's object, and the record at which each of its ranges begins."""
 
     url: str
-    offsets: list[int]
+    offsets: Offsets
+
+    @property
+    def whole(self) -> Parcel:
+        return Parcel(self.url, 0, int(self.offsets[-1]))
 
 
 def put(url: str, records: Records) -> list[Parcel]:
@@ -72,6 +86,25 @@ def flatten(lists: Iterable[Iterable[Any]]) -> list[Any]:
     return [item for items in lists for item in items]
 
 
+class Delivered:
+    """Each bucket's parcels. They are listed when asked for: all at once could fill the client."""
+
+    def __init__(self, groups: Sequence[Sequence[Spill]], ranges: int, length: int) -> None:
+        """Each group of spills holds the next `ranges` buckets."""
+        self._groups, self._ranges, self._length = groups, ranges, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, bucket: int) -> list[Parcel]:
+        group, n = divmod(bucket, self._ranges)
+        parcels = (Parcel(url, *own[n : n + 2].tolist()) for url, own in self._groups[group])
+        return [parcel for parcel in parcels if parcel.stop > parcel.start]
+
+    def __iter__(self) -> Iterator[list[Parcel]]:
+        return map(self.__getitem__, range(self._length))
+
+
 @dataclass(frozen=True)
 class Exchange:
     """Delivers records to the bucket that their `bucket` field names, in the senders' order."""
@@ -80,62 +113,60 @@ class Exchange:
     buckets: int
     fan_out: int
 
+    @property
+    def widths(self) -> list[int]:
+        """The buckets in each range: as senders cut them, then after each pass of relays."""
+        passes = 1
+        while self.fan_out**passes < self.buckets:
+            passes += 1
+        radix = max(2, math.ceil(self.buckets ** (1 / passes)))
+        return [radix**n for n in reversed(range(passes))]
+
     def send(self, url: str, records: Records) -> list[Spill]:
-        return _spill(url, records, range(self.buckets), self._width(self.buckets))
+        return self.send_built(url, records["bucket"], records.take)
 
-    def deliver(self, stage: Stage, step: str, spills: Iterable[Spill]) -> list[list[Parcel]]:
-        """Each bucket's parcels."""
-        width = self._width(self.buckets)
-        parcels = _ranges(spills, -(-self.buckets // width))
-        while width > 1:
-            narrower = self._width(width)
-            jobs = [
-                (batch, self.dtype, range(n * width, (n + 1) * width), narrower)
-                for n, own in enumerate(parcels)
+    def send_built(
+        self, url: str, buckets: Array, build: Callable[[Array], Records]
+    ) -> list[Spill]:
+        """Send the records that `build` makes from indices into `buckets`, a few at a time."""
+        return _spill(url, buckets, build, self.dtype, range(self.buckets), self.widths[0])
+
+    def deliver(self, stage: Stage, step: str, spills: Sequence[Spill]) -> Delivered:
+        parts = -(-self.buckets // self.widths[0])
+        delivered = Delivered([spills], parts, parts)
+        for wide, narrow in pairwise(self.widths):
+            jobs = (
+                (batch, self.dtype, range(n * wide, (n + 1) * wide), narrow)
+                for n, own in enumerate(delivered)
                 for batch in batches(own, stage.budget.task_bytes // self.dtype.itemsize)
-            ]
-            relayed: list[list[Spill]] = [[] for _ in parcels]
-            for job, sent in zip(
-                jobs, stage.map(f"{step}{width}/relay", _relay, jobs), strict=True
-            ):
-                relayed[job[2].start // width] += sent
-            parcels = flatten(_ranges(own, width // narrower) for own in relayed)
-            width = narrower
-        return parcels[: self.buckets]
-
-    def _width(self, buckets: int) -> int:
-        """The buckets in each range, when this many are cut at most `fan_out` ways."""
-        levels = 1
-        while self.fan_out**levels < self.buckets:
-            levels += 1
-        radix = max(2, math.ceil(self.buckets ** (1 / levels)))
-        width = 1
-        while width * radix < buckets:
-            width *= radix
-        return width
+            )
+            groups: list[list[Spill]] = [[] for _ in range(len(delivered))]
+            for first, sent in stage.map(f"{step}{wide}/relay", _relay, jobs):
+                groups[first // wide] += sent
+            delivered = Delivered(groups, wide // narrow, -(-self.buckets // narrow))
+        return delivered
 
 
-def _spill(url: str, records: Records, buckets: range, width: int) -> list[Spill]:
-    if not len(records):
+def _spill(
+    url: str,
+    buckets: Array,
+    build: Callable[[Array], Records],
+    dtype: np.dtype[Any],
+    span: range,
+    width: int,
+) -> list[Spill]:
+    if not len(buckets):
         return []
-    part = ((records["bucket"] - buckets.start) // width).astype(np.uint16)
-    if (part[1:] < part[:-1]).any():
-        records = records.take(np.argsort(part, kind="stable"))
-    store.write_array(url, records)
-    sizes = np.bincount(part, minlength=-(-len(buckets) // width))
-    return [Spill(url, [0, *np.cumsum(sizes).tolist()])]
-
-
-def _ranges(spills: Iterable[Spill], parts: int) -> list[list[Parcel]]:
-    parcels: list[list[Parcel]] = [[] for _ in range(parts)]
-    for url, offsets in spills:
-        for own, start, stop in zip(parcels, offsets[:-1], offsets[1:], strict=True):
-            if stop > start:
-                own.append(Parcel(url, start, stop))
-    return parcels
+    url += PASSING
+    part = ((buckets - span.start) // width).astype(np.uint16)
+    order, step = np.argsort(part, kind="stable"), max(1, _PIECE_BYTES // dtype.itemsize)
+    store.write_arrays(url, (build(order[n : n + step]) for n in range(0, len(order), step)))
+    sizes = np.bincount(part + 1, minlength=1 - len(span) // -width)
+    return [Spill(url, np.cumsum(sizes, dtype=np.uint32))]
 
 
 def _relay(
-    task: Task, parcels: Sequence[Parcel], dtype: np.dtype[Any], buckets: range, width: int
-) -> list[Spill]:
-    return _spill(task.url("records"), load(parcels, dtype), buckets, width)
+    task: Task, parcels: Sequence[Parcel], dtype: np.dtype[Any], span: range, width: int
+) -> tuple[int, list[Spill]]:
+    own = load(parcels, dtype)
+    return span.start, _spill(task.url("records"), own["bucket"], own.take, dtype, span, width)

@@ -1,9 +1,10 @@
 """Whole objects and byte ranges at fsspec URLs. A reader never sees a half-written object."""
 
+import io
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -37,6 +38,11 @@ def _locate(url: str) -> tuple[Any, str]:
 
 def _url(fs: Any, path: str) -> str:
     return path if isinstance(fs, LocalFileSystem) else str(fs.unstrip_protocol(path))
+
+
+def protocol(url: str) -> str:
+    """What two absolute URLs share if they are in one store."""
+    return url.rpartition("://")[0]
 
 
 def absolute(url: str) -> str:
@@ -147,23 +153,30 @@ def read_ranges(ranges: Sequence[tuple[str, int, int]], dtype: np.dtype[Any]) ->
 
 
 @contextmanager
-def _staged(path: str, data: bytes | memoryview) -> Iterator[Path]:
+def _staged(path: str, pieces: Iterable[bytes | memoryview]) -> Iterator[Path]:
     temporary = Path(path).with_name(f".{uuid.uuid4().hex}.tmp")
     temporary.parent.mkdir(parents=True, exist_ok=True)
     try:
-        temporary.write_bytes(data)
+        with temporary.open("wb") as file:
+            file.writelines(pieces)
         yield temporary
     finally:
         temporary.unlink(missing_ok=True)
 
 
-def write(url: str, data: bytes | memoryview) -> None:
+def _write_pieces(url: str, pieces: Iterable[bytes | memoryview]) -> None:
     fs, path = _locate(url)
     if isinstance(fs, LocalFileSystem):
-        with _staged(path, data) as temporary:
+        with _staged(path, pieces) as temporary:
             temporary.replace(path)
     else:
-        fs.pipe_file(path, bytes(data))
+        whole = io.BytesIO()
+        whole.writelines(pieces)
+        fs.pipe_file(path, whole.getvalue())
+
+
+def write(url: str, data: bytes | memoryview) -> None:
+    _write_pieces(url, [data])
 
 
 def create(url: str, data: bytes) -> bytes:
@@ -171,15 +184,22 @@ def create(url: str, data: bytes) -> bytes:
     fs, path = _locate(url)
     with suppress(FileExistsError):
         if isinstance(fs, LocalFileSystem):
-            with _staged(path, data) as temporary:
+            with _staged(path, [data]) as temporary:
                 os.link(temporary, path)
         else:
             fs.pipe_file(path, data, mode="create")
     return read(url)
 
 
+def write_arrays(url: str, arrays: Iterable[Array]) -> None:
+    """Arrays end to end. Each is done with before the next is asked for."""
+    _write_pieces(
+        url, (np.ascontiguousarray(own).reshape(-1).view(np.uint8).data for own in arrays)
+    )
+
+
 def write_array(url: str, array: Array) -> None:
-    write(url, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    write_arrays(url, [array])
 
 
 def read_array(url: str, dtype: np.dtype[Any]) -> Records:
@@ -208,6 +228,17 @@ def remove(url: str) -> None:
             shutil.rmtree(path)
         else:
             os.remove(path)
+
+
+def remove_ending(url: str, suffix: str) -> None:
+    """Delete the objects below a folder whose names end in `suffix`."""
+    fs, _ = _locate(url)
+    urls = [file.url for file in files_under(url) if file.url.endswith(suffix)]
+    if isinstance(fs, LocalFileSystem):
+        for path in urls:
+            Path(path).unlink(missing_ok=True)
+    elif urls:
+        fs.rm(urls)
 
 
 def remove_if_empty(url: str) -> None:

@@ -8,10 +8,13 @@ import hashlib
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import count, islice, starmap
+from operator import length_hint
 from typing import Any, NamedTuple, TypeVar, cast, get_type_hints
 
 from distributed import Client, Future, as_completed
@@ -27,6 +30,12 @@ T = TypeVar("T")
 
 #: Results that one task of a fold combines.
 _FAN_IN = 16
+#: Tasks of a step that wait at the scheduler, beyond those that keep every thread busy.
+_QUEUED = 512
+#: A step's files are spread over this many folders, since stores limit the requests to each.
+PREFIXES = 256
+#: The ending of files that only their own stage reads. They are most of the scratch.
+PASSING = ".passing"
 
 
 class Budget(NamedTuple):
@@ -101,6 +110,8 @@ class Runner:
     budget: Budget
     #: Returns the folder of a stage with the given name, and records that this job uses it.
     reserve: Callable[[str], str]
+    #: Removes files while the next stage runs.
+    background: Executor
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     def run(self, name: str, depends_on: object, build: Callable[..., T], *arguments: Any) -> T:
@@ -109,7 +120,9 @@ class Runner:
         # Unfinished tasks were cut to a budget, and fit no other.
         stage = Stage(name, f"{folder}/{digest(self.budget)[:8]}", self.client, self.budget)
         with self.timed(name):
-            return _kept(f"{folder}/result.json", build, stage, *arguments)
+            result = _kept(f"{folder}/result.json", build, stage, *arguments)
+        self.background.submit(store.remove_ending, folder, PASSING)
+        return result
 
     @contextmanager
     def timed(self, name: str) -> Iterator[None]:
@@ -130,15 +143,17 @@ class Stage:
     budget: Budget
 
     def map(
-        self, step: str, function: Callable[..., T], jobs: Sequence[tuple[Any, ...]]
+        self, step: str, function: Callable[..., T], jobs: Iterable[tuple[Any, ...]]
     ) -> list[T]:
         """Call `function(task, *job)` for each job. Results must be small: the client gets them."""
-        tasks = [Task(f"{self.folder}/{step}/{n}", self.budget) for n in range(len(jobs))]
-        calls = [
-            partial(_kept, task.url("done"), function, task, *job)
-            for task, job in zip(tasks, jobs, strict=True)
-        ]
-        return self._wait(step, self._submit(step, calls))
+
+        def call(number: int, job: tuple[Any, ...]) -> Callable[[], T]:
+            task = Task(f"{self.folder}/{step}/{number % PREFIXES}/{number}", self.budget)
+            return partial(_kept, task.url("done"), function, task, *job)
+
+        calls, window = starmap(call, enumerate(jobs)), _QUEUED + 8 * self.budget.threads
+        waves = iter(lambda: self._submit(step, list(islice(calls, window))), [])
+        return self._wait(step, waves, length_hint(jobs))
 
     def one(self, step: str, function: Callable[..., T], *job: Any) -> T:
         return self.map(step, function, [job])[0]
@@ -157,26 +172,40 @@ class Stage:
         while True:
             level = [submit(*level[n : n + _FAN_IN]) for n in range(0, len(level), _FAN_IN)]
             if len(level) == 1:
-                return cast("T", self._wait(step, level)[0])
+                return cast("T", self._wait(step, iter([level]), 1)[0])
 
     def _submit(self, step: str, calls: Sequence[Callable[[], Any]]) -> list[Future[Any]]:
         name = f"{self.name}-{step.rpartition('/')[2]}"
         futures: list[Future[Any]] = self.client.map(_guarded, calls, key=name, pure=False)
         return futures
 
-    def _wait(self, step: str, futures: list[Future[Any]]) -> list[Any]:
-        results = {}
+    def _wait(self, step: str, waves: Iterator[list[Future[Any]]], expected: int) -> list[Any]:
+        """Results in order. The scheduler gets another wave when half of the last is done."""
+        results: list[Any] = []
+        running: dict[Future[Any], int] = {}
+        finished = as_completed(loop=self.client.loop, with_results=True)
+
+        def start_wave() -> int:
+            wave = next(waves, [])
+            running.update(zip(wave, count(len(results))))
+            results.extend([None] * len(wave))
+            finished.update(wave)
+            return len(wave)
+
         try:
-            self._tell(step, 0, len(futures))
-            for future, result in as_completed(futures, loop=self.client.loop, with_results=True):
+            wave_size = start_wave()
+            self._tell(step, 0, max(expected, wave_size))
+            for future, result in finished:
                 if future.status == "cancelled" or isinstance(result, Exception):
                     raise result
-                results[future.key] = result
-                self._tell(step, len(results), len(futures))
+                results[running.pop(future)] = result
+                if len(running) == wave_size // 2:
+                    start_wave()
+                self._tell(step, len(results) - len(running), max(expected, len(results)))
         except BaseException:
-            self.client.cancel(futures)
+            self.client.cancel(list(running))
             raise
-        return [results[future.key] for future in futures]
+        return results
 
     def _tell(self, step: str, done: int, total: int) -> None:
         progress = Progress(self.name, step.rpartition("/")[2], done, total)

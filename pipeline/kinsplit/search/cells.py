@@ -53,7 +53,7 @@ def _k_means(codes: Codes, cells: int) -> Codes:
     ones, starts = np.ones(len(points), np.int32), np.arange(len(points) + 1)
     for _ in range(_ITERATIONS):
         cell = nearest(codes, centroids)
-        sums = csr_array((ones, cell, starts)).T @ points
+        sums = np.asarray(csr_array((ones, cell, starts)).T @ points)
         centroids = _as_centroids(sums[np.flatnonzero(np.bincount(cell))])
     return centroids
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from kinsplit.arrays import Array, Codes, Ints, run_heads, scramble
-from kinsplit.kernel import exact
+from kinsplit.kernel.sets import roots
 from kinsplit.search import tiles
 from kinsplit.search.tiles import Batch, Side, Sieve
 
@@ -36,11 +36,11 @@ def connect(side: Side, sieve: Sieve, sets: Ints) -> Iterator[Batch]:
     costs a strip of n comparisons, not n².
     """
     while len(side) > 1:
-        roots = exact.roots(sets, side.rows)
-        values, sizes = np.unique(roots, return_counts=True)
+        own = roots(sets, side.rows)
+        values, sizes = np.unique(own, return_counts=True)
         index, others, left, right = np.arange(len(side)), np.empty(0, np.int64), side, side
         if sizes.max() ** 2 > 4 * _REORDER_COST * len(side):
-            inside = roots == values[sizes.argmax()]
+            inside = own == values[sizes.argmax()]
             index, others = np.flatnonzero(inside), np.flatnonzero(~inside)
             left, right = side.take(index), side.take(others)
         done, skipped = len(left), 0

@@ -25,8 +25,10 @@ _MAX_CELLS = 2**19
 _SAMPLE_PER_CELL = 32
 #: The part of the sample that one task fits the coder on, in rows and in values.
 _BASIS_SAMPLE = (8192, 2**23)
-#: The share of the pairs that the search may miss which the parents may lose.
-_PARENTS_MISS = 0.25
+#: A row's best cell may lie under a parent that is not its nearest, so parents get a wider reach.
+_PARENT_FACTOR = 2
+#: Routing among all cells finds better ones, and is affordable for more cells than fitting is.
+_FLAT_ROUTING_FACTOR = 4
 
 
 class Fit(NamedTuple):
@@ -201,8 +203,11 @@ def _choose(
             exchange.load(own, np.dtype(np.int8)).reshape(-1, cells.DIMENSIONS)[:, : coder.length]
             for own in children[: len(parents)]
         ]
-        above, _ = margin.least_reach(pairs, tree, 1 - _PARENTS_MISS * (1 - recall), most)
-        tree = cells.from_children(parents, above, centroids)
+        above, _ = margin.least_reach(pairs, tree, recall, most)
+        wider = Reach(_PARENT_FACTOR * above.margin, _PARENT_FACTOR * most)
+        tree = cells.from_children(parents, wider, centroids)
+        if len(tree.centroids) <= _FLAT_ROUTING_FACTOR * tuning.flat_cells:
+            tree = cells.flat(tree.centroids)
     reach, per_row = margin.least_reach(pairs, tree, recall, most)
 
     # The seal compares unrelated rows, and the search rows of one cell, which prune less well.

@@ -19,13 +19,13 @@ _SKETCH_STEP = 8
 #: For each coordinate of a sketch, of a whole code and of a float32 matrix product.
 _SKETCH_CYCLES, _CODE_CYCLES, _PRODUCT_CYCLES = 1 / 56, 1 / 8, 1 / 26
 #: For leaving the tiles to look at one survivor.
-_SURVIVOR_CYCLES = 50
+_SURVIVOR_CYCLES = 80
 #: For writing, sending and reading each byte of a row's code.
 _BYTE_CYCLES = 12
 #: What a row is usually compared with, in its cells and in the seal.
 _NEAR_COMPARISONS, _FAR_COMPARISONS = 4_000, 15_000
 _TRIAL_CELLS = 128
-_LAGS = 4
+_LAGS = 2
 
 
 class Trials(NamedTuple):
@@ -40,7 +40,8 @@ def trials(units: Singles, cell: Array, threshold: float) -> Trials:
     order = np.argsort(cell, kind="stable")
     ordered, a, b = units[order], [], []
     for lag in range(1, _LAGS + 1):
-        apart = np.vecdot(ordered[lag:].astype(np.float64), ordered[:-lag]) < threshold * UNIT**2
+        # Below 2**24, which is a cosine of 1, these sums are exact.
+        apart = np.vecdot(ordered[lag:], ordered[:-lag]) < min(threshold, 0.999) * UNIT**2
         a.append(order[lag:][apart])
         b.append(order[:-lag][apart])
     return Trials(np.concatenate(a), np.concatenate(b))
@@ -55,7 +56,7 @@ def cheapest_sketch(
     apart = (sample[tried.a].astype(np.int16) - sample[tried.b]).astype(np.float32)
     apart = apart.reshape(len(apart), len(lengths), _SKETCH_STEP)
     distances = np.einsum("ijk,ijk->ij", apart, apart).cumsum(axis=1)
-    passed = distances <= [coder.limit(threshold, length) for length in lengths]
+    passed = distances <= [coder.limit(threshold, length) for length in lengths.tolist()]
     shares = passed.sum(axis=0) / max(1, len(passed))
     costs = _SKETCH_CYCLES * lengths + shares * (_SURVIVOR_CYCLES + _CODE_CYCLES * coder.length)
     costs += shares[-1] * EXACT_COST * product

@@ -31,9 +31,13 @@ def trial_pairs(sample: Array, coder: Coder, threshold: float) -> tuple[Codes, C
 def least_reach(
     trials: tuple[Codes, Codes], tree: Cells, recall: float, most: int
 ) -> tuple[Reach, float]:
-    """The reach at which a share `recall` of the pairs meet in a cell, and the cells per row."""
+    """The reach at which a share `recall` of the pairs meet in a cell, and the cells per row.
+
+    Pairs that no margin brings together are left out, or a few would make it the widest.
+    """
     (a, a_gaps), (b, b_gaps) = (tree.route(codes, Reach(_WIDEST, most)) for codes in trials)
     shared = (a[:, :, None] == b[:, None]) & (b[:, None] >= 0)
     needed = np.where(shared, np.maximum(a_gaps[:, :, None], b_gaps[:, None]), _WIDEST)
-    margin = int(np.quantile(needed.min(axis=(1, 2)), recall, method="higher"))
+    margins = needed.min(axis=(1, 2))[shared.any(axis=(1, 2))]
+    margin = int(np.quantile(margins, recall, method="higher")) if len(margins) else 0
     return Reach(margin, most), float(np.sum((a >= 0) & (a_gaps <= margin)) / len(a))

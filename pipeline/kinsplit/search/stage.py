@@ -1,6 +1,7 @@
 """The search stage: send each row to its nearest cells, and link the similar rows of each cell."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -16,8 +17,6 @@ from kinsplit.runtime.tasks import Budget, Stage, Task
 from kinsplit.search import clumps, tiles
 from kinsplit.search.fit import Fit
 from kinsplit.search.tiles import Side
-
-_ROWS_AT_ONCE = 1024
 
 
 class Encoded(NamedTuple):
@@ -62,16 +61,18 @@ def search(
     spills, copies, encoded = zip(*routed, strict=True)
 
     most_rows = max(2, stage.budget.task_bytes // buckets.exchange.dtype.itemsize)
-    loads = []
-    for parcels in buckets.exchange.deliver(stage, "cells", exchange.flatten(spills)):
-        if exchange.count(parcels) > most_rows:
-            # Every two rows meet in some task if every two halves of a load do.
-            halves = exchange.batches(parcels, most_rows // 2)
-            loads += [first + second for first, second in combinations(halves, 2)]
-        elif parcels:
-            loads.append(parcels)
-    links = stage.map("compare", _compare, [(load, buckets, fit, threshold) for load in loads])
+    delivered = buckets.exchange.deliver(stage, "cells", exchange.flatten(spills))
+    jobs = ((load, buckets, fit, threshold) for own in delivered for load in _loads(own, most_rows))
+    links = stage.map("compare", _compare, jobs)
     return Found(exchange.flatten([*copies, *links]), list(encoded))
+
+
+def _loads(parcels: list[Parcel], most_rows: int) -> Iterable[list[Parcel]]:
+    if exchange.count(parcels) <= most_rows:
+        return [parcels] if parcels else []
+    # Every two rows meet in some task if every two halves of a load do.
+    halves = exchange.batches(parcels, most_rows // 2)
+    return (first + second for first, second in combinations(halves, 2))
 
 
 def _route(
@@ -92,11 +93,11 @@ def _route(
         copies.append(forest.pair_links(origin + first[copy], origin + copy, 1.0))
         cells = tree.route(codes, fit.reach)[0]
         cells[is_copy | ~usable] = -1
-        rows, bucket = _by_bucket(cells // buckets.cells)
-        fields = {"vector": stored, "code": codes, "cells": cells}
-        sent = _gathered(dtype, rows, fields)
-        sent["position"], sent["bucket"] = origin + rows, bucket
-        spills += buckets.exchange.send(task.url(start), sent)
+        rows, bucket = _memberships(cells // buckets.cells)
+        by_row = {"vector": stored, "code": codes, "cells": cells}
+        by_row["position"] = origin + np.arange(len(codes))
+        build = partial(_build, dtype, by_row, rows, bucket)
+        spills += buckets.exchange.send_built(task.url(start), bucket, build)
     return (
         spills,
         exchange.put(task.url("copies"), np.concatenate(copies)),
@@ -104,21 +105,19 @@ def _route(
     )
 
 
-def _by_bucket(buckets: Array) -> tuple[Ints, Ints]:
-    """Each different (row, bucket), in bucket order, so that sending needs no second copy."""
-    row, place = np.nonzero(buckets >= 0)
-    keys = np.sort(buckets[row, place].astype(np.int64) << 32 | row)
+def _memberships(sets: Array) -> tuple[Ints, Ints]:
+    """Each different (row, set), by set, from a list of sets for each row. -1 is no set."""
+    row, place = np.nonzero(sets >= 0)
+    keys = np.sort(sets[row, place].astype(np.int64) << 32 | row)
     keys = keys[run_starts(keys)]
     return keys & 2**32 - 1, keys >> 32
 
 
-def _gathered(dtype: np.dtype[Any], rows: Ints, fields: dict[str, Array]) -> Records:
-    result = np.empty(len(rows), dtype)
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        part = slice(start, start + _ROWS_AT_ONCE)
-        for name, values in fields.items():
-            result[name][part] = values.take(rows[part], axis=0)
-    return result
+def _build(
+    dtype: np.dtype[Any], by_row: dict[str, Array], rows: Ints, buckets: Ints, index: Ints
+) -> Records:
+    fields = {name: values.take(rows[index], axis=0) for name, values in by_row.items()}
+    return records(dtype, bucket=buckets[index], **fields)
 
 
 def _compare(
@@ -127,7 +126,7 @@ def _compare(
     rows = exchange.load(parcels, buckets.exchange.dtype)
     sieve, sets = tiles.sieve(fit.coder(), threshold, fit.search_sketch), np.arange(len(rows))
     cells = np.ascontiguousarray(rows["cells"])
-    members, cell = _by_bucket(np.where(cells // buckets.cells == rows["bucket"][0], cells, -1))
+    members, cell = _memberships(np.where(cells // buckets.cells == rows["bucket"][0], cells, -1))
     codes, stored, positions = rows["code"], rows["vector"], rows["position"]
     links = [records(forest.LINK, a=[])]
     for own in np.split(members, run_starts(cell))[1:]:

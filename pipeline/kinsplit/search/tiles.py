@@ -13,9 +13,10 @@ import numpy as np
 
 from kinsplit.arrays import Array, Codes, Floats, Ints, Singles
 from kinsplit.kernel import exact, panels, rounding, scan
-from kinsplit.kernel.exact import NO_SETS, TOLERANCE
+from kinsplit.kernel.exact import TOLERANCE
 from kinsplit.kernel.panels import Panels
 from kinsplit.kernel.scan import Limits
+from kinsplit.kernel.sets import NO_SETS
 from kinsplit.search.codes import Coder
 
 #: An exact cosine costs as much as this many entries of a matrix product.
