@@ -5,6 +5,7 @@ import pytest
 from scipy.stats import binomtest
 
 from kinsplit import Job, SettingsError
+from kinsplit.groups import merge
 from kinsplit.seal import cost
 from kinsplit.tuning import Tuning
 from tests import corpora, reference
@@ -35,6 +36,19 @@ def test_the_seal_alone_restores_no_leak(split, corpus):
     # Train shows what the search alone does.
     assert len(set(result["group"])) > 50 + len(set(result.true_groups))
     assert all(result.report.sizes[name].effective_rows >= 97 for name in ("validation", "test"))
+
+
+def test_merging_groups_gives_what_grouping_afresh_does(split, tmp_path, monkeypatch):
+    corpus = corpora.messy(tmp_path, seed=3)
+    settings = {"label": "label", "time": "taken", "half_width": 0.1, "max_excluded_share": 1}
+    merged = split(corpus, CRIPPLED, **settings).check()
+    monkeypatch.setattr(merge, "fits", lambda *_: False)
+    afresh = split(corpus, CRIPPLED, **settings).check()
+    assert merged.report.guarantee.seal_rounds > 1
+    assert merged.report.groups == afresh.report.groups
+    assert reference.rows_by_id(merged.report.output).equals(
+        reference.rows_by_id(afresh.report.output)
+    )
 
 
 def test_a_chain_that_grows_past_the_limit_goes_back_to_train(split, tmp_path):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.arrays import Array, Ints, Mask
+from kinsplit.arrays import Array, Ints, Mask, Records, records
 from kinsplit.reading.corpus import Block
 from kinsplit.reading.rows import RowFiles
 from kinsplit.reading.values import UNDATED
@@ -41,6 +41,9 @@ class Members(Rows):
     group_rows: Ints
     group_counted: Ints
     group_start: Ints
+
+    def groups(self, rows: Ints) -> Records:
+        return records(GROUP, **{name: getattr(self, name)[rows] for name, _ in GROUP_FIELDS})
 
 
 class Source(NamedTuple):

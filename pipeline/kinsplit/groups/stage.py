@@ -23,7 +23,6 @@ class Grouping(NamedTuple):
     #: For each block, a `GROUP` record for each row.
     urls: list[str]
     forest: list[Parcel]
-    rounds: int
     #: How many groups have each number of rows.
     sizes: dict[int, int]
     largest: int
@@ -52,7 +51,7 @@ def group(
     for _, own_sizes, _ in told:
         sizes.update(own_sizes)
     largest = max(own_largest for _, _, own_largest in told)[1]
-    return Grouping([url for url, _, _ in told], found.forest, found.rounds, dict(sizes), largest)
+    return Grouping([url for url, _, _ in told], found.forest, dict(sizes), largest)
 
 
 def _alone(source: Source, step: _Step) -> Records:
@@ -71,7 +70,8 @@ def _alone(source: Source, step: _Step) -> Records:
     )
 
 
-def _by_root(parts: Records) -> Records:
+def sums_by_root(parts: Records) -> Records:
+    """One record for each `root`, whose `GROUP_FIELDS` are those of all its parts together."""
     parts = parts.take(np.argsort(parts["root"]))
     starts = run_starts(parts["root"])
     sums = parts.take(starts)
@@ -90,14 +90,14 @@ def _count(task: Task, source: Source, roots: Sequence[Parcel], step: _Step) -> 
     rows, root = _roots(source, roots)
     parts = _alone(source, step).take(rows)
     parts["root"], parts["bucket"] = root, root // step.block_rows
-    return step.parts.send(task.url("parts"), _by_root(parts))
+    return step.parts.send(task.url("parts"), sums_by_root(parts))
 
 
 def _add(task: Task, source: Source, parcels: Sequence[Parcel], step: _Step) -> list[Spill]:
     parts = exchange.load(parcels, _PART)
     own = _alone(source, step).take(np.unique(parts["root"]) - source.block.start)
     parts = np.concatenate([parts, own])
-    sums = _by_root(parts)
+    sums = sums_by_root(parts)
     replies = sums.take(find(sums["root"], parts["root"])[0])
     replies["bucket"] = parts["block"]
     return step.parts.send(task.url("sums"), replies)

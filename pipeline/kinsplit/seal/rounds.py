@@ -6,6 +6,7 @@ from itertools import count
 
 from kinsplit.assignment.rules import Assignment, Pick
 from kinsplit.assignment.stage import assign
+from kinsplit.groups import merge
 from kinsplit.groups.members import Grouped, Source
 from kinsplit.groups.stage import Grouping, group
 from kinsplit.job import Job
@@ -47,12 +48,12 @@ def split(runner: Runner, job: Job, tuning: Tuning, linked: Linked) -> Sealed:
     The last one finds no pair that leaves a group. Every row of a held-out group has then been
     compared with every row, in that round or an earlier one, and all its pairs are in its group.
     """
-    links, key, share = linked.links, linked.key, 1.0
+    key, share, undated_train = linked.key, 1.0, job.undated == "train"
+    grouping = runner.run("group", key, group, linked.sources, linked.links, undated_train)
     rows = linked.sources[-1].block.stop
     rounds: list[Round] = []
     earlier: tuple[Pick, ...] = ()
     for turn in count():
-        grouping = runner.run("group", key, group, linked.sources, links, job.undated == "train")
         blocks = list(map(Grouped, linked.sources, grouping.urls))
         key = digest(key, job.answer_settings(), turn)
         assignment = runner.run("assign", key, assign, job, tuning, blocks, grouping, earlier)
@@ -70,5 +71,10 @@ def split(runner: Runner, job: Job, tuning: Tuning, linked: Linked) -> Sealed:
         rounds.append(runner.run("seal", key, seal, terms, assignment, pairs, done))
         if not rounds[-1].missed:
             break
-        links, earlier = grouping.forest + rounds[-1].missed, assignment.picks
+        earlier = assignment.picks
+        if merge.fits(runner.budget, rounds[-1].bridges):
+            grouping = runner.run("group", key, merge.merge, grouping, rounds[-1].bridges)
+        else:
+            links = grouping.forest + rounds[-1].missed
+            grouping = runner.run("group", key, group, linked.sources, links, undated_train)
     return Sealed(blocks, grouping, assignment, rounds, share)

@@ -6,22 +6,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kinsplit.arrays import Mask, Records, records
+from kinsplit.arrays import Mask, records
 from kinsplit.assignment.rules import TRAIN, Assignment, Lot
 from kinsplit.errors import BrokenPromiseError
-from kinsplit.groups import forest
-from kinsplit.groups.members import Grouped
+from kinsplit.groups import forest, merge
+from kinsplit.groups.members import GROUP, Grouped
+from kinsplit.groups.merge import BRIDGE
 from kinsplit.reading.vectors import Vectors
 from kinsplit.runtime import exchange
 from kinsplit.runtime.exchange import Parcel
-from kinsplit.runtime.tasks import Stage, Task
+from kinsplit.runtime.tasks import Budget, Stage, Task
 from kinsplit.search import tiles
 from kinsplit.search.fit import Fit
 from kinsplit.search.tiles import Side
 
 INDEX = np.dtype(np.int64)
-#: A pair that the search missed, and the groups of its two rows.
-_MISS = np.dtype([("u", np.int64), ("v", np.int64), ("link", forest.LINK)])
 #: Corpus vectors that are read at once.
 _CHUNK_BYTES = 2**23
 
@@ -45,6 +44,8 @@ class Round(NamedTuple):
     sealed: list[list[Parcel]]
     #: Links that join the groups which the missed pairs join.
     missed: list[Parcel]
+    #: The same, as `BRIDGE`.
+    bridges: list[Parcel]
     pairs: int
     missed_pairs: int
     #: Sealed rows with a missed pair. Counted for a sample only.
@@ -57,10 +58,24 @@ class Round(NamedTuple):
 
 class _Compared(NamedTuple):
     missed: list[Parcel]
+    bridges: list[Parcel]
     leaking: list[Parcel]
     pairs: int
     missed_pairs: int
     met_itself: int
+
+
+def query_dtype(vectors: Vectors, fit: Fit) -> np.dtype[Any]:
+    """A held-out row, as it is sent to every block."""
+    return np.dtype([vectors.field, fit.field, ("position", np.int64), ("of", GROUP)], align=True)
+
+
+def batch_rows(budget: Budget, query: np.dtype[Any], count: int, blocks: int) -> int:
+    """The held-out rows that one task compares with its block."""
+    # A small corpus has too few blocks to keep the threads busy.
+    least_batches = budget.threads // min(budget.threads, blocks)
+    most = budget.task_bytes // (query.itemsize + 4 * query["vector"].shape[0])
+    return max(1, min(most, -(-count // least_batches)))
 
 
 def seal(
@@ -71,17 +86,13 @@ def seal(
     sealed: Sequence[list[Parcel]],
 ) -> Round:
     vectors = blocks[0][1].vectors
-    fields = [vectors.field, terms.fit.field, ("position", np.int64), ("group", np.int64)]
-    query = np.dtype(fields, align=True)
+    query = query_dtype(vectors, terms.fit)
     jobs = [(*b, done, assignment, terms, query) for b, done in zip(blocks, sealed, strict=True)]
     selected = stage.map("select", _select, jobs)
     queries = exchange.flatten(own for _, own in selected)
     count = exchange.count(queries)
-    # A small corpus has too few blocks to keep the threads busy.
-    least_batches = stage.budget.threads // min(stage.budget.threads, len(blocks))
-    most_rows = stage.budget.task_bytes // (query.itemsize + 4 * vectors.width)
-    batch_rows = min(most_rows, -(-count // least_batches))
-    gathers = [(batch, query) for batch in exchange.batches(queries, batch_rows)]
+    most = batch_rows(stage.budget, query, count, len(blocks))
+    gathers = [(batch, query) for batch in exchange.batches(queries, most)]
     batches = stage.map("gather", _gather, gathers)
     compared = stage.map(
         "compare", _compare, [(*b, batch, query, terms) for batch in batches for b in blocks]
@@ -95,6 +106,7 @@ def seal(
     return Round(
         sealed=[rows for rows, _ in selected],
         missed=exchange.flatten(own.missed for own in compared),
+        bridges=exchange.flatten(own.bridges for own in compared),
         pairs=sum(own.pairs for own in compared) - count,
         missed_pairs=sum(own.missed_pairs for own in compared),
         leaking_rows=len(np.unique(leaking)),
@@ -123,7 +135,7 @@ def _select(
         stored = coded.vectors.take(part)
         # Encoded afresh, a row meets itself only if the stored codes belong to these vectors.
         code = terms.fit.coder().encode(stored)[0]
-        own = records(query, position=position, group=members.group[part], vector=stored, code=code)
+        own = records(query, position=position, of=members.groups(part), vector=stored, code=code)
         queries += exchange.put(task.url(start), own)
     return exchange.put(task.url("rows"), rows), queries
 
@@ -159,12 +171,12 @@ def _compare(
     members, queries = block.load(), exchange.load(batch, query)
     sieve = tiles.sieve(terms.fit.coder(), terms.threshold, terms.fit.seal_sketch)
     right = Side(queries["code"].copy(), np.arange(len(queries)), lambda: queries["vector"])
-    missed, leaking = np.empty(0, _MISS), np.zeros(len(queries), bool)
+    missed, leaking = np.empty(0, BRIDGE), np.zeros(len(queries), bool)
     pairs = missed_pairs = met_itself = 0
     for start, left in _chunks(task, coded, terms.fit, members.bad):
         for found in tiles.pairs(left, right, sieve):
             positions = block.source.block.start + start + found.a
-            groups, query_groups = members.group[start + found.a], queries["group"][found.b]
+            groups, query_groups = members.group[start + found.a], queries["of"]["group"][found.b]
             pairs += len(groups)
             met_itself += int(np.sum(queries["position"][found.b] == positions))
             apart = np.flatnonzero(groups != query_groups)
@@ -175,17 +187,14 @@ def _compare(
                 links = forest.pair_links(
                     queries["position"][b], positions[apart], found.similarity[apart]
                 )
-                new = records(_MISS, u=query_groups[apart], v=groups[apart], link=links)
-                missed = _joined(missed, new)
+                theirs = members.groups(start + found.a[apart])
+                new = records(BRIDGE, u=queries["of"][b], v=theirs, link=links)
+                missed = merge.spanning(np.concatenate([missed, new]))
     return _Compared(
         exchange.put(task.url("missed"), missed["link"]),
+        exchange.put(task.url("bridges"), missed),
         exchange.put(task.url("leaking"), queries["position"][leaking & (terms.share < 1)]),
         pairs,
         missed_pairs,
         met_itself,
     )
-
-
-def _joined(missed: Records, found: Records) -> Records:
-    both = np.concatenate([missed, found])
-    return both.take(forest.spanning(both["u"], both["v"]))

@@ -1,0 +1,67 @@
+"""Running the command as users do, and watching its processes and its scratch from outside."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+from kinsplit import Report
+
+_POLL_S = 0.1
+_POLLS_PER_SCRATCH = 10
+
+
+class Run(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    client_bytes: int
+    worker_bytes: int
+    scratch_bytes: int
+    report: Report
+    log: str
+
+
+def _bytes_under(folder):
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += os.stat(f"{parent}/{name}").st_size
+    return total
+
+
+def run(output, *flags):
+    """One whole `kinsplit run`. Memory and scratch are the highest of frequent looks."""
+    shutil.rmtree(output, ignore_errors=True)
+    log = output.with_suffix(".log")
+    command = [sys.executable, "-m", "kinsplit", "run", "--output", output, *map(str, flags)]
+    cpu, memory, scratch, polls = {}, {}, 0, 0
+    started = time.perf_counter()
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as client:
+        watched = psutil.Process(client.pid)
+        while True:
+            with suppress(psutil.NoSuchProcess):
+                # Listing the children reads every process of the machine.
+                if not polls % _POLLS_PER_SCRATCH:
+                    family = [watched, *watched.children(recursive=True)]
+                    scratch = max(scratch, _bytes_under(f"{output}.work"))
+                for process in family:
+                    cpu[process.pid] = sum(process.cpu_times()[:2])
+                    memory[process.pid] = max(memory.get(process.pid, 0), process.memory_info().rss)
+            polls += 1
+            with suppress(subprocess.TimeoutExpired):
+                client.wait(_POLL_S)
+                break
+    seconds = time.perf_counter() - started
+    if client.returncode:
+        raise RuntimeError(log.read_text())
+    report = Report.model_validate_json((output / "report.json").read_text())
+    own = memory.pop(client.pid)
+    return Run(
+        seconds, sum(cpu.values()), own, max(memory.values()), scratch, report, log.read_text()
+    )
