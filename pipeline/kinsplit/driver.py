@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from distributed import Client, KilledWorker
 
+from kinsplit import forecast
 from kinsplit.errors import (
     BrokenPromiseError,
     InputError,
@@ -54,7 +55,8 @@ def run_job(job: Job, client: Client | None = None, tuning: Tuning = _DEFAULT_TU
             notices.enforce(job, finished)
             return finished
         corpus = read_corpus(job, (held or own).listing, tuning)
-        plan = figures.planned(job, corpus, held or own, tuning)
+        costs = forecast.plan(job, corpus, cluster.expected_size(job, client), tuning)
+        plan = figures.planned(job, corpus, held or own, costs)
         plan = plan.model_copy(update={"warnings": notices.skipped_files(strays)})
         log.info("plan: %s rows in %s shards", f"{corpus.rows:,}", f"{len(corpus.shards):,}")
         if job.dry_run:
@@ -70,9 +72,9 @@ def run_job(job: Job, client: Client | None = None, tuning: Tuning = _DEFAULT_TU
             ThreadPoolExecutor(1) as background,
             cluster.connect(job, client) as connected,
         ):
-            runner = Runner(
-                connected, cluster.budget_for(connected, tuning), work.reserve, background
-            )
+            size = cluster.size_of(connected)
+            plan = plan.model_copy(update={"plan": forecast.plan(job, corpus, size, tuning)})
+            runner = Runner(connected, size.budget(tuning), work.reserve, background)
             runner.seconds["plan"] = time.perf_counter() - started
             report = _run_stages(runner, job, tuning, corpus, claim, plan)
         work.clear()

@@ -20,14 +20,23 @@ class Inputs(_Section):
 
 
 class Plan(_Section):
-    """What the headers alone foretell. Groups make held-out sets larger than `held_out_rows`."""
+    """Estimates from the headers alone. Groups make held-out sets larger than `held_out_rows`."""
 
     blocks: int
     cells: int
     held_out_rows: int
     search_comparisons: int
     seal_comparisons: int
+    #: From the input, at most.
+    read_bytes: int
+    #: At its peak.
     scratch_bytes: int
+    tasks: int
+    objects: int
+    requests: int
+    #: The peak memory of a one-thread worker.
+    worker_bytes: int
+    core_hours: float
 
 
 class Size(_Section):

@@ -9,11 +9,11 @@ class Tuning:
     block_rows: int | None = None
     #: Bytes of records that one task loads at once. None derives it from the workers' memory.
     task_bytes: int | None = None
-    #: The most byte ranges that one exchanged object is cut into.
-    fan_out: int = 512
+    #: The most byte ranges that one exchanged object is cut into. The search takes 4 times that.
+    fan_out: int = 128
     #: A corpus up to this size is one cell, and so is searched exactly.
     exact_rows: int = 50_000
-    #: Rows nearest to each cell, on average.
+    #: Rows nearest to each cell, on average. The cells of a large corpus are larger.
     cell_rows: int = 1_000
     #: No row is searched in more cells than this.
     most_cells_per_row: int = 8

@@ -94,7 +94,9 @@ def test_a_failure_is_one_message_and_an_exit_code(flags, tmp_path, extra, code,
 
 
 def test_a_dry_run_prints_the_plan(flags):
-    assert "3,000 rows in 3 shards" in kinsplit(*flags, "--dry-run").stdout
+    printed = kinsplit(*flags, "--dry-run").stdout
+    assert "3,000 rows in 3 shards" in printed
+    assert re.search(r"Reads.*Scratch.*Tasks.*objects.*Memory.*core-hours", printed, re.DOTALL)
 
 
 def test_hash_seeds_and_vectorised_sorts_do_not_change_the_manifest(flags, tmp_path):

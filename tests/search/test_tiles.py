@@ -108,6 +108,28 @@ def test_the_limits_hold_at_the_threshold_whatever_the_coder_saw(threshold, widt
         assert (apart[:, :used] ** 2).sum(axis=1).max() <= coder.limit(threshold, used)
 
 
+@pytest.mark.parametrize("threshold", [0.7, 0.9, 0.9999])
+@pytest.mark.parametrize("width", [6, 128])
+def test_the_likely_limit_keeps_pairs_that_lie_wholly_within_the_code(threshold, width):
+    rng = np.random.default_rng(0)
+    x = corpora.unrelated(rng, 30_000, width)
+    coder = coder_for(x[:2000])
+    apart = coder.encode(x)[0].astype(int) - coder.encode(corpora.turned(rng, x, threshold))[0]
+    assert (apart**2).sum(axis=1).max() <= coder.likely_limit(threshold)
+    assert coder.likely_limit(threshold) < coder.limit(threshold, coder.length)
+
+
+def test_a_limit_that_loses_pairs_loses_the_same_with_a_matrix_product(monkeypatch):
+    x = corpora.with_copies(np.random.default_rng(0), 1500)
+    side, sieve = prepared(x, 0.9, 16)
+    lossy = sieve._replace(limits=scan.Limits(3000, 3000))
+    by_codes = listed(tiles.pairs(side, side, lossy))
+    # A scan that gets nowhere, with a candidate that is no pair, hands all rows to the product.
+    monkeypatch.setattr(scan, "close_codes", lambda *_: (0, np.array([0]), np.array([1])))
+    assert listed(tiles.pairs(side, side, lossy)) == by_codes
+    assert 0 < len(by_codes) < len(reference.pairs(x, x, 0.9) - {(n, n) for n in range(1500)}) / 2
+
+
 @pytest.mark.parametrize("width", [8, 384, 16_384])
 def test_the_projection_is_exact_in_float32_for_the_worst_vectors(width):
     rng = np.random.default_rng(0)

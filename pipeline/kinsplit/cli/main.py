@@ -1,5 +1,6 @@
 """The `kinsplit` command. Results go to standard output, and everything else to standard error."""
 
+import gc
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -63,4 +64,6 @@ def main() -> None:
     except click.Abort:
         click.echo("Interrupted. Run the same command again to resume.", err=True)
         code = _INTERRUPTED
+    # Collecting all that Dask and numba loaded would delay the exit by a third of a second.
+    gc.freeze()
     sys.exit(code)

@@ -29,6 +29,10 @@ def _number(value: float | None, spec: str) -> str:
     return "" if value is None else format(value, spec)
 
 
+def _rough(count: int) -> str:
+    return f"{float(f'{count:.2g}'):,.0f}"
+
+
 def _row(name: str, size: Size, distance: float | None) -> list[str]:
     return [
         name,
@@ -72,8 +76,16 @@ def _plan(report: Report) -> list[str]:
         how = "exact" if plan.cells == 1 else f"{plan.cells:,} cells"
         lines.append(_entry("Search", f"{how}, about {plan.search_comparisons:.1e} comparisons"))
         lines.append(_entry("Seal", f"about {plan.seal_comparisons:.1e} comparisons"))
-    scratch = f"about {decimal(plan.scratch_bytes)} in {report.settings['work']}"
-    return [*lines, _entry("Scratch", scratch)]
+    hours = f"{plan.core_hours:,.0f}" if plan.core_hours >= 10 else f"{plan.core_hours:.2g}"
+    estimates = {
+        "Reads": f"{decimal(plan.read_bytes)} of input",
+        "Scratch": f"{decimal(plan.scratch_bytes)} in {report.settings['work']}",
+        "Tasks": f"{_rough(plan.tasks)}, which write {_rough(plan.objects)} objects "
+        f"and make {_rough(plan.requests)} requests",
+        "Memory": f"{decimal(plan.worker_bytes)} for each one-thread worker",
+        "Time": f"{hours} core-hours",
+    }
+    return lines + [_entry(title, f"about {text}") for title, text in estimates.items()]
 
 
 def summary(report: Report) -> str:

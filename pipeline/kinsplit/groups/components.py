@@ -19,10 +19,10 @@ from kinsplit.groups import forest
 from kinsplit.groups.forest import LINK, LINK_FIELDS
 from kinsplit.runtime import exchange
 from kinsplit.runtime.exchange import BUCKET, Exchange, Parcel, Spill
-from kinsplit.runtime.tasks import Stage, Task
+from kinsplit.runtime.tasks import Budget, Stage, Task
 
 #: A link, and the nodes that its ends have been merged into so far.
-_EDGE = np.dtype([("u", np.int64), ("v", np.int64), *LINK_FIELDS, BUCKET])
+EDGE = np.dtype([("u", np.int64), ("v", np.int64), *LINK_FIELDS, BUCKET])
 ROOTED = np.dtype([("node", np.int64), ("root", np.int64), BUCKET])
 
 
@@ -56,11 +56,13 @@ class _Hooked(NamedTuple):
     forest: list[Parcel]
 
 
+def most_edges(budget: Budget) -> int:
+    return max(1, budget.task_bytes // EDGE.itemsize)
+
+
 def connect(stage: Stage, links: Sequence[Parcel], block_rows: int, blocks: int) -> Components:
-    fan_out, most = stage.budget.fan_out, max(1, stage.budget.task_bytes // _EDGE.itemsize)
-    owners = _Owners(
-        block_rows, Exchange(_EDGE, blocks, fan_out), Exchange(ROOTED, blocks, fan_out)
-    )
+    fan_out, most = stage.budget.fan_out, most_edges(stage.budget)
+    owners = _Owners(block_rows, Exchange(EDGE, blocks, fan_out), Exchange(ROOTED, blocks, fan_out))
     merges: list[list[Spill]] = []
     spanning: list[Parcel] = []
     left, dtype = list(links), LINK
@@ -68,7 +70,7 @@ def connect(stage: Stage, links: Sequence[Parcel], block_rows: int, blocks: int)
         jobs = [(batch, owners) for batch in exchange.batches(links, most)]
         spills = exchange.flatten(stage.map("start", _start, jobs))
         for turn in count():
-            left, dtype = [spill.whole for spill in spills], _EDGE
+            left, dtype = [spill.whole for spill in spills], EDGE
             if exchange.count(left) <= most:
                 break
             by_u = owners.edges.deliver(stage, f"{turn}/u", spills)
@@ -101,7 +103,7 @@ def _stream(task: Task, parcels: Sequence[Parcel], dtype: np.dtype[np.void]) -> 
 
 def _as_edges(links: Records) -> Records:
     fields = {name: links[name] for name, _ in LINK_FIELDS}
-    return records(_EDGE, u=links["a"], v=links["b"], **fields)
+    return records(EDGE, u=links["a"], v=links["b"], **fields)
 
 
 def _as_links(edges: Records) -> Records:
@@ -128,14 +130,14 @@ def _start(task: Task, links: Sequence[Parcel], owners: _Owners) -> list[Spill]:
 
 def _hook(task: Task, parcels: Sequence[Parcel], turn: int, owners: _Owners) -> _Hooked:
     """Merge each owned tail into the head of its first edge to one, and move the edges' `u`."""
-    hooks = np.empty(0, _EDGE)
-    for edges in _stream(task, parcels, _EDGE):
+    hooks = np.empty(0, EDGE)
+    for edges in _stream(task, parcels, EDGE):
         mating = ~_is_head(edges["u"], turn) & _is_head(edges["v"], turn)
         hooks = np.concatenate([hooks, edges[mating]])
         hooks = hooks.take(np.unique(hooks["u"], return_index=True)[1])
     tails, heads = hooks["u"], hooks["v"]
     spills = []
-    for number, edges in enumerate(_stream(task, parcels, _EDGE)):
+    for number, edges in enumerate(_stream(task, parcels, EDGE)):
         edges["u"] = replace(edges["u"], tails, heads)
         open_edges = edges.take(forest.spanning(edges["u"], edges["v"]))
         spills += owners.send_edges(task.url(number), open_edges, "v")
@@ -152,7 +154,7 @@ def _contract(
 ) -> list[Spill]:
     """Move the edges' `v` as their `u` was moved."""
     merged, spills = exchange.load(own, ROOTED), []
-    for number, edges in enumerate(_stream(task, parcels, _EDGE)):
+    for number, edges in enumerate(_stream(task, parcels, EDGE)):
         edges["v"] = replace(edges["v"], merged["node"], merged["root"])
         spills += _send_to_tails(task.url(number), edges, next_turn, owners)
     return spills

@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from kinsplit.arrays import Array, Ints, Records, records, scramble
+from kinsplit.arrays import Array, Ints, Records, records, run_flags, scramble
 from kinsplit.kernel import sets
 
 #: Two tied rows, by position. `key` is the number of their key, or `BY_PAIR` with a similarity.
@@ -30,20 +29,27 @@ class Connected(NamedTuple):
     roots: Ints
 
 
+def _numbered(u: Array, v: Array) -> tuple[Ints, Ints, Ints]:
+    """The nodes in the order of their hashes, and each end's index among them."""
+    # A hash table would be no faster, and three times as large.
+    ends = np.concatenate([u, v])
+    order = np.argsort(scramble(ends, 0))
+    ordered = ends.take(order)
+    is_new = run_flags(ordered)
+    ends[order] = np.cumsum(is_new) - 1
+    return ordered[is_new], ends[: len(u)], ends[len(u) :]
+
+
 def connected(u: Array, v: Array) -> Connected:
     """The components of the graph with edges (u, v). A root is the member with the least hash."""
-    coded = pa.array(np.concatenate([u, v])).dictionary_encode()
-    order = np.argsort(scramble(coded.dictionary.to_numpy(), 0))
-    nodes, rank = coded.dictionary.to_numpy()[order], np.empty_like(order)
-    rank[order] = np.arange(len(order))
-    ends, joined = rank[coded.indices.to_numpy()], np.arange(len(nodes))
-    is_new = sets.join(joined, ends[: len(u)], ends[len(u) :])
+    nodes, a, b = _numbered(u, v)
+    joined = np.arange(len(nodes))
+    is_new = sets.join(joined, a, b)
     roots = nodes[sets.roots(joined, np.arange(len(nodes)))]
     return Connected(np.flatnonzero(is_new), nodes, roots)
 
 
 def spanning(u: Array, v: Array) -> Ints:
-    """`Connected.spanning` alone, which needs no sorting."""
-    coded = pa.array(np.concatenate([u, v])).dictionary_encode()
-    ends, joined = coded.indices.to_numpy().astype(np.int64), np.arange(len(coded.dictionary))
-    return np.flatnonzero(sets.join(joined, ends[: len(u)], ends[len(u) :]))
+    """`Connected.spanning` alone."""
+    nodes, a, b = _numbered(u, v)
+    return np.flatnonzero(sets.join(np.arange(len(nodes)), a, b))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.arrays import Array, Codes, Ints
+from kinsplit.arrays import Array, Codes, Ints, Mask
 from kinsplit.kernel.panels import LIFT, PADDING, SUM, Panels, spread
 from kinsplit.kernel.simd import TILE_COLUMNS, TILE_ROWS, lowest_bit, squared_distance, tile_hits
 from kinsplit.kernel.target import compiled
@@ -36,6 +36,19 @@ def close_codes(
     space = (words, np.empty(STRIP, SUM), np.empty((STRIP * len(panels.values) + 1, 3), np.int64))
     stop, count = _scan(left, start, right, *panels, *limits, is_triangle, enough, found, *space)
     return stop, found[:count, 0].astype(np.int64), found[:count, 1].astype(np.int64)
+
+
+def within(left: Codes, a: Ints, right: Codes, b: Ints, limit: int) -> tuple[Ints, Ints]:
+    """The rows `a` and `b` whose whole codes are within a squared distance."""
+    is_close = np.empty(len(a), bool)
+    _within(left, a, right, b, limit, is_close)
+    return a[is_close], b[is_close]
+
+
+@compiled
+def _within(left: Codes, a: Ints, right: Codes, b: Ints, limit: int, is_close: Mask) -> None:
+    for n in range(len(a)):
+        is_close[n] = squared_distance(left, a[n], right, b[n]) <= limit
 
 
 @compiled

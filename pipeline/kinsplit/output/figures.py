@@ -13,44 +13,21 @@ from kinsplit.reading.corpus import Corpus
 from kinsplit.report import Groups, Guarantee, Inputs, Plan, Recall, Report, Search, Size
 from kinsplit.seal import cost
 from kinsplit.seal.rounds import Sealed
-from kinsplit.search.fit import Fit, cell_count
-from kinsplit.tuning import Tuning
+from kinsplit.search.fit import Fit
 from kinsplit.version import __version__
 
-_USUAL_CELLS_PER_ROW = 3
-#: Scratch for a row's metadata and groups, measured with short ids, a key and two seal rounds.
-_ROW_SCRATCH_BYTES = 300
 
-
-def planned(job: Job, corpus: Corpus, claim: Claim, tuning: Tuning) -> Report:
-    """The report of a dry run. Raises if the sizes or the seal's cost are out of bounds."""
-    rows = corpus.rows
-    held_out = sum(need.target(1, 1) for need in sizing.needs(job, rows).values())
-    cost.check(job, held_out, rows)
-    cells = cell_count(rows, tuning) * job.has_vectors
-    copies = min(cells, _USUAL_CELLS_PER_ROW)
-    sealed = min(held_out, tuning.seal_sample_rows) if job.seal == "sample" else held_out
-    vector_bytes = corpus.width * int(corpus.vector_dtype[2:])
-    stored_copies = copies + bool(job.embedding_column)
+def planned(job: Job, corpus: Corpus, claim: Claim, plan: Plan) -> Report:
+    """The report of a dry run."""
     return Report(
         kinsplit_version=__version__,
         fingerprint=claim.fingerprint,
         output=job.output,
         settings=job.model_dump(mode="json", by_alias=True),
         inputs=Inputs(
-            rows=rows,
-            shards=len(corpus.shards),
-            bytes=sum(shard.file.size for side in claim.listing for shard in side),
-            dimensions=corpus.width,
+            rows=corpus.rows, shards=len(corpus.shards), bytes=corpus.bytes, dimensions=corpus.width
         ),
-        plan=Plan(
-            blocks=len(corpus.blocks),
-            cells=cells,
-            held_out_rows=held_out,
-            search_comparisons=(copies * rows) ** 2 // max(1, 2 * cells),
-            seal_comparisons=sealed * rows * job.has_vectors,
-            scratch_bytes=rows * (_ROW_SCRATCH_BYTES + stored_copies * vector_bytes),
-        ),
+        plan=plan,
     )
 
 

@@ -27,7 +27,8 @@ T = TypeVar("T")
 
 MAX_DIMENSIONS = 16_384
 _HEADERS_AT_ONCE = 16
-_BLOCK_ROWS = (2**15, 2**20)
+_BLOCK_ROWS = (2**15, 2**19, 2**20)
+_MANY_BLOCKS = 4096
 _CUT_ROWS = 2**16
 
 
@@ -70,6 +71,8 @@ def overlaps(starts: Ints, start: int, stop: int) -> Iterator[tuple[int, int, in
 @dataclass(frozen=True)
 class Corpus:
     shards: list[Shard]
+    #: The size of all the input files.
+    bytes: int
     block_rows: int
     id_type: pa.DataType
     label_type: pa.DataType | None
@@ -147,6 +150,7 @@ def read_corpus(job: Job, listing: Listing, tuning: Tuning) -> Corpus:
     rows = sum(shard.rows for shard in shards)
     return Corpus(
         shards=shards,
+        bytes=sum(shard.file.size for side in listing for shard in side),
         block_rows=tuning.block_rows or _block_rows(rows),
         id_type=pa.large_string() if job.positional_ids else _id_type(list(schemas), job.id),
         label_type=columns.common_type(schemas, job.label) if job.label else None,
@@ -159,7 +163,9 @@ def read_corpus(job: Job, listing: Listing, tuning: Tuning) -> Corpus:
 def _block_rows(rows: int) -> int:
     """More blocks keep more workers busy, and each costs a task in every step. 1M rows get 8."""
     blocks = 2 * math.ceil(math.sqrt(rows) / 250)
-    return int(np.clip(-(-rows // blocks), *_BLOCK_ROWS))
+    least, usual_most, most = _BLOCK_ROWS
+    # The largest blocks need workers of over 1 GiB, so only the largest corpora get them.
+    return int(np.clip(-(-rows // blocks), least, np.clip(rows // _MANY_BLOCKS, usual_most, most)))
 
 
 def _id_type(schemas: list[pa.Schema], name: str) -> pa.DataType:

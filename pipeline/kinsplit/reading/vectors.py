@@ -15,9 +15,10 @@ from kinsplit.reading.npy import Matrix
 from kinsplit.runtime import exchange, store
 from kinsplit.runtime.tasks import Stage, Task
 
-#: Reading this much that is not wanted costs less than another request.
-_GAP_BYTES = 2**18
-_SPAN_BYTES = 2**23
+#: Reading this much that is not wanted costs less than another request: to a disk, and to a store.
+_GAP_BYTES = (2**18, 2**22)
+#: Scattered rows are read up to this much at a time.
+SPAN_BYTES = 2**23
 
 
 class Vectors(NamedTuple):
@@ -63,9 +64,10 @@ class Vectors(NamedTuple):
         if not len(rows):
             return result
         row_bytes = self.width * result.itemsize
-        apart = np.diff(rows * row_bytes // _SPAN_BYTES) > 0
+        apart = np.diff(rows * row_bytes // SPAN_BYTES) > 0
         if not any(matrix.fortran for matrix, _, _ in self.spans):
-            apart |= np.diff(rows) * row_bytes > _GAP_BYTES
+            is_remote = bool(store.protocol(self.spans[0][0].url))
+            apart |= np.diff(rows) * row_bytes > _GAP_BYTES[is_remote]
         for run in np.split(np.arange(len(rows)), np.flatnonzero(apart) + 1):
             first, last = int(rows[run[0]]), int(rows[run[-1]])
             result[run] = self.read(first, last + 1)[rows[run] - first]

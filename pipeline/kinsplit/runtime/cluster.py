@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 from unittest import mock
 
 import dask
@@ -19,21 +20,46 @@ from kinsplit.tuning import Tuning
 
 _WAIT_FOR_WORKERS_S = 120
 #: What a worker uses before it holds any data.
-_IDLE_WORKER_BYTES = 300 * 2**20
+IDLE_WORKER_BYTES = 300 * 2**20
 #: Sorting and converting records takes several times their size, and Dask pauses at 80%.
 _OVERHEAD = 10
 _TASK_BYTES = (8 * 2**20, 256 * 2**20)
 
 
+class Size(NamedTuple):
+    """A cluster's threads, and the least memory that one of them has for its task."""
+
+    threads: int
+    free_bytes: int
+
+    def budget(self, tuning: Tuning) -> Budget:
+        least, most = _TASK_BYTES
+        task_bytes = tuning.task_bytes or min(most, max(least, self.free_bytes // _OVERHEAD))
+        return Budget(task_bytes, self.threads, tuning.fan_out)
+
+
+def _local_workers(workers: int | None, worker_bytes: int | None) -> tuple[int, int]:
+    usable = int(0.8 * MEMORY_LIMIT)
+    workers = workers or max(1, min(CPU_COUNT, usable // (worker_bytes or 2**30)))
+    return workers, worker_bytes or max(MIN_WORKER_BYTES, usable // workers)
+
+
+def _address(job: Job) -> str | None:
+    wants_local = job.workers or job.worker_memory
+    return job.scheduler or (None if wants_local else dask.config.get("scheduler-address", None))
+
+
 @contextmanager
 def local_client(workers: int | None = None, worker_bytes: int | None = None) -> Iterator[Client]:
     """A cluster of one-thread processes that listens on loopback only."""
-    usable = int(0.8 * MEMORY_LIMIT)
-    workers = workers or max(1, min(CPU_COUNT, usable // (worker_bytes or 2**30)))
+    workers, worker_bytes = _local_workers(workers, worker_bytes)
     environment = dask.config.get("distributed.nanny.pre-spawn-environ")
     settings = {
         "distributed.nanny.pre-spawn-environ": environment | processes.WORKER_ENVIRONMENT,
         "distributed.worker.multiprocessing-method": processes.START_METHOD.get(),
+        # Tasks leave nothing to spill, so a worker that paused would never resume.
+        "distributed.worker.memory.pause": False,
+        "distributed.worker.memory.spill": False,
         # Nobody watches this cluster, and these wake-ups would take a twentieth of two cores.
         "distributed.admin.system-monitor.interval": "5s",
         "distributed.admin.tick.interval": "1s",
@@ -47,7 +73,7 @@ def local_client(workers: int | None = None, worker_bytes: int | None = None) ->
                 n_workers=workers,
                 threads_per_worker=1,
                 processes=True,
-                memory_limit=worker_bytes or max(MIN_WORKER_BYTES, usable // workers),
+                memory_limit=worker_bytes,
                 host="127.0.0.1",
                 protocol="tcp://",
                 dashboard_address=None,
@@ -62,11 +88,9 @@ def local_client(workers: int | None = None, worker_bytes: int | None = None) ->
 @contextmanager
 def connect(job: Job, client: Client | None) -> Iterator[Client]:
     """The caller's client, left open; else one for the job's scheduler; else a local cluster."""
-    wants_local = job.workers or job.worker_memory
-    address = job.scheduler or (None if wants_local else dask.config.get("scheduler-address", None))
     if client is not None:
         yield client
-    elif address:
+    elif address := _address(job):
         try:
             remote = Client(address, set_as_default=False)
         except ValueError as error:
@@ -82,8 +106,15 @@ def connect(job: Job, client: Client | None) -> Iterator[Client]:
             yield local
 
 
-def budget_for(client: Client, tuning: Tuning) -> Budget:
-    """The budget that fits the worker with the least memory for each thread."""
+def expected_size(job: Job, client: Client | None) -> Size:
+    """The size of the local cluster. Any other, which may have no worker yet, is taken as ample."""
+    if client is not None or _address(job):
+        return Size(1, _OVERHEAD * _TASK_BYTES[1])
+    workers, worker_bytes = _local_workers(job.workers, job.worker_memory)
+    return Size(workers, worker_bytes - IDLE_WORKER_BYTES)
+
+
+def size_of(client: Client) -> Size:
     try:
         client.wait_for_workers(1, timeout=_WAIT_FOR_WORKERS_S)
     except TimeoutError:
@@ -92,9 +123,7 @@ def budget_for(client: Client, tuning: Tuning) -> Budget:
         ) from None
     workers = client.scheduler_info(n_workers=-1)["workers"].values()
     free = min(
-        (((w["memory_limit"] or 2**32) - _IDLE_WORKER_BYTES) // w["nthreads"] for w in workers),
-        default=0,
+        (((w["memory_limit"] or 2**32) - IDLE_WORKER_BYTES) // w["nthreads"] for w in workers),
+        default=2**30,
     )
-    least, most = _TASK_BYTES
-    task_bytes = tuning.task_bytes or min(most, max(least, free // _OVERHEAD))
-    return Budget(task_bytes, max(1, sum(w["nthreads"] for w in workers)), tuning.fan_out)
+    return Size(max(1, sum(w["nthreads"] for w in workers)), free)

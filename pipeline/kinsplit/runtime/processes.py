@@ -16,6 +16,8 @@ import psutil
 WORKER_ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(2**26),
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    # With a pool of its own, Arrow would keep memory that NumPy cannot use.
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
     "MKL_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",

@@ -17,6 +17,7 @@ from itertools import count, islice, starmap
 from operator import length_hint
 from typing import Any, NamedTuple, TypeVar, cast, get_type_hints
 
+import pyarrow as pa
 from distributed import Client, Future, as_completed
 from pydantic import TypeAdapter
 from pydantic_core import to_json
@@ -100,6 +101,10 @@ def _guarded(call: Callable[..., Any], *earlier: Any) -> Any:
         return call(list(earlier)) if earlier else call()
     except (KinsplitError, OSError) as error:
         return error
+    finally:
+        # Dask pauses a worker that seems full, even if all that it holds is free for reuse.
+        if (pool := pa.default_memory_pool()).backend_name != "system":
+            pool.release_unused()
 
 
 @dataclass

@@ -12,7 +12,7 @@ from kinsplit.errors import BrokenPromiseError
 from kinsplit.groups import forest, merge
 from kinsplit.groups.members import GROUP, Grouped
 from kinsplit.groups.merge import BRIDGE
-from kinsplit.reading.vectors import Vectors
+from kinsplit.reading.vectors import SPAN_BYTES, Vectors
 from kinsplit.runtime import exchange
 from kinsplit.runtime.exchange import Parcel
 from kinsplit.runtime.tasks import Budget, Stage, Task
@@ -21,8 +21,6 @@ from kinsplit.search.fit import Fit
 from kinsplit.search.tiles import Side
 
 INDEX = np.dtype(np.int64)
-#: Corpus vectors that are read at once.
-_CHUNK_BYTES = 2**23
 
 
 class Coded(NamedTuple):
@@ -148,7 +146,7 @@ def _gather(task: Task, parcels: Sequence[Parcel], query: np.dtype[Any]) -> list
 def _chunks(task: Task, coded: Coded, fit: Fit, bad: Mask) -> Iterator[tuple[int, Side]]:
     """A block's usable rows. A chunk's vectors are read only if its codes leave some doubt."""
     vector_bytes = np.dtype([coded.vectors.field]).itemsize
-    chunk_bytes, start = min(_CHUNK_BYTES, task.budget.task_bytes), 0
+    chunk_bytes, start = min(SPAN_BYTES, task.budget.task_bytes), 0
     for parcels in exchange.batches(coded.codes, chunk_bytes // vector_bytes):
         codes = exchange.load(parcels, np.dtype([fit.field]))["code"]
         stop = start + len(codes)

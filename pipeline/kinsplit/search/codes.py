@@ -50,9 +50,19 @@ class Coder(NamedTuple):
 
     def limit(self, threshold: float, used: int) -> int:
         """The greatest squared distance between the first `used` coordinates of a pair's codes."""
+        return math.ceil((self._apart(threshold) + rounding.code_error(self.length, used)) ** 2)
+
+    def likely_limit(self, threshold: float) -> int:
+        """The same for whole codes, unless the roundings of many coordinates all point one way.
+
+        A coordinate's two roundings have a variance of 1/6. This allows five standard deviations
+        along the pair's difference, and twice the expected square across it.
+        """
+        return math.ceil((self._apart(threshold) + 5 / math.sqrt(6)) ** 2 + self.length / 3)
+
+    def _apart(self, threshold: float) -> float:
         apart = math.sqrt(2 - 2 * (threshold - 2 * TOLERANCE))
-        apart += 2 * rounding.unit_error(len(self.basis))
-        return math.ceil((self.stretch * apart + rounding.code_error(self.length, used)) ** 2)
+        return self.stretch * (apart + 2 * rounding.unit_error(len(self.basis)))
 
 
 def padded(width: int) -> int:

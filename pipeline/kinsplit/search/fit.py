@@ -22,13 +22,15 @@ from kinsplit.tuning import Tuning
 
 #: Past this, cells grow instead, because every routing task holds all the centroids.
 _MAX_CELLS = 2**19
-_SAMPLE_PER_CELL = 32
+SAMPLE_PER_CELL = 32
 #: The part of the sample that one task fits the coder on, in rows and in values.
 _BASIS_SAMPLE = (8192, 2**23)
 #: A row's best cell may lie under a parent that is not its nearest, so parents get a wider reach.
 _PARENT_FACTOR = 2
 #: Routing among all cells finds better ones, and is affordable for more cells than fitting is.
 _FLAT_ROUTING_FACTOR = 4
+#: Cells grow by up to this factor before they are routed in two levels.
+_GROWTH = 2.5
 
 
 class Fit(NamedTuple):
@@ -75,7 +77,19 @@ def _read_coder(url: str) -> tuple[Coder, Array]:
 
 
 def cell_count(rows: int, tuning: Tuning) -> int:
-    return 1 if rows <= tuning.exact_rows else min(_MAX_CELLS, -(-rows // tuning.cell_rows))
+    if rows <= tuning.exact_rows:
+        return 1
+    small = -(-rows // tuning.cell_rows)
+    return min(small, _MAX_CELLS, max(most_flat_cells(tuning), math.ceil(small / _GROWTH)))
+
+
+def parent_count(cells: int, tuning: Tuning) -> int:
+    return 1 if cells <= tuning.flat_cells else math.isqrt(4 * cells)
+
+
+def most_flat_cells(tuning: Tuning) -> int:
+    """The most cells that a row is offered all of."""
+    return _FLAT_ROUTING_FACTOR * tuning.flat_cells
 
 
 class _Sample(NamedTuple):
@@ -98,12 +112,12 @@ def fit(
 ) -> Fit:
     vectors = blocks[0][1]
     count = cell_count(rows, tuning)
-    parents = 1 if count <= tuning.flat_cells else math.isqrt(4 * count)
+    parents = parent_count(count, tuning)
     basis_rows = min(max(_BASIS_SAMPLE[0], 16 * parents), _BASIS_SAMPLE[1] // vectors.width)
     basis_rows = min(basis_rows, rows // 2 + 1)
     sample = _Sample(
         dtype=np.dtype([("tag", np.int64), vectors.field]),
-        share=(basis_rows + _SAMPLE_PER_CELL * count) / rows,
+        share=(basis_rows + SAMPLE_PER_CELL * count) / rows,
         basis_share=basis_rows / rows,
         cells=count,
         parents=parents,
@@ -203,11 +217,12 @@ def _choose(
             exchange.load(own, np.dtype(np.int8)).reshape(-1, cells.DIMENSIONS)[:, : coder.length]
             for own in children[: len(parents)]
         ]
-        above, _ = margin.least_reach(pairs, tree, recall, most)
-        wider = Reach(_PARENT_FACTOR * above.margin, _PARENT_FACTOR * most)
-        tree = cells.from_children(parents, wider, centroids)
-        if len(tree.centroids) <= _FLAT_ROUTING_FACTOR * tuning.flat_cells:
-            tree = cells.flat(tree.centroids)
+        if sample.cells <= most_flat_cells(tuning):
+            tree = cells.flat(np.concatenate(centroids))
+        else:
+            above, _ = margin.least_reach(pairs, tree, recall, most)
+            wider = Reach(_PARENT_FACTOR * above.margin, _PARENT_FACTOR * most)
+            tree = cells.from_children(parents, wider, centroids)
     reach, per_row = margin.least_reach(pairs, tree, recall, most)
 
     # The seal compares unrelated rows, and the search rows of one cell, which prune less well.

@@ -1,7 +1,7 @@
 """Choosing, from the sample, the lengths of codes and sketches that compare fastest.
 
-Costs are in processor cycles, for AVX-512 without VNNI. They are fixed, so that every processor
-chooses alike.
+Costs are in processor cycles, between those of AVX2 and of VNNI. They are fixed, so that every
+processor chooses alike.
 """
 
 from typing import NamedTuple
@@ -10,14 +10,13 @@ import numpy as np
 
 from kinsplit.arrays import Array, Codes, Ints, Singles
 from kinsplit.kernel.rounding import UNIT
-from kinsplit.search import cells, codes
+from kinsplit.search import cells, codes, tiles
 from kinsplit.search.codes import Coder
-from kinsplit.search.tiles import EXACT_COST
 
 CODE_LENGTHS = (128, 256, 512, 1024)
 _SKETCH_STEP = 8
 #: For each coordinate of a sketch, of a whole code and of a float32 matrix product.
-_SKETCH_CYCLES, _CODE_CYCLES, _PRODUCT_CYCLES = 1 / 56, 1 / 8, 1 / 26
+_SKETCH_CYCLES, _CODE_CYCLES, _PRODUCT_CYCLES = 1 / 80, 1 / 8, 1 / 26
 #: For leaving the tiles to look at one survivor.
 _SURVIVOR_CYCLES = 80
 #: For writing, sending and reading each byte of a row's code.
@@ -33,10 +32,11 @@ class Trials(NamedTuple):
 
     a: Ints
     b: Ints
+    is_exact: bool
 
 
 def trials(units: Singles, cell: Array, threshold: float) -> Trials:
-    """Each row against the next few in the order of their cells."""
+    """Each row against the next few in the order of their cells. One cell is compared exactly."""
     order = np.argsort(cell, kind="stable")
     ordered, a, b = units[order], [], []
     for lag in range(1, _LAGS + 1):
@@ -44,7 +44,7 @@ def trials(units: Singles, cell: Array, threshold: float) -> Trials:
         apart = np.vecdot(ordered[lag:], ordered[:-lag]) < min(threshold, 0.999) * UNIT**2
         a.append(order[lag:][apart])
         b.append(order[:-lag][apart])
-    return Trials(np.concatenate(a), np.concatenate(b))
+    return Trials(np.concatenate(a), np.concatenate(b), not cell.any())
 
 
 def cheapest_sketch(
@@ -56,10 +56,11 @@ def cheapest_sketch(
     apart = (sample[tried.a].astype(np.int16) - sample[tried.b]).astype(np.float32)
     apart = apart.reshape(len(apart), len(lengths), _SKETCH_STEP)
     distances = np.einsum("ijk,ijk->ij", apart, apart).cumsum(axis=1)
-    passed = distances <= [coder.limit(threshold, length) for length in lengths.tolist()]
+    sieves = [tiles.sieve(coder, threshold, n, is_exact=tried.is_exact) for n in lengths.tolist()]
+    passed = distances <= [sieve.limits.sketch for sieve in sieves]
     shares = passed.sum(axis=0) / max(1, len(passed))
     costs = _SKETCH_CYCLES * lengths + shares * (_SURVIVOR_CYCLES + _CODE_CYCLES * coder.length)
-    costs += shares[-1] * EXACT_COST * product
+    costs += shares[-1] * tiles.EXACT_COST * product
     return min((product, 0), (float(costs.min()), int(lengths[costs.argmin()])))
 
 

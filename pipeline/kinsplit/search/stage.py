@@ -48,7 +48,8 @@ def plan_buckets(budget: Budget, fit: Fit, vectors: Vectors, rows: int) -> Bucke
     # Similar cells are neighbours, so at least half of a row's further cells need no copy.
     copies = (1 + fit.cells_per_row) / 2
     each = max(1, fit.cells // budget.parts(int(rows * copies) * dtype.itemsize))
-    return Buckets(Exchange(dtype, -(-fit.cells // each), budget.fan_out), each, copies)
+    # A pass of relays is dear here, where the records are most of the scratch.
+    return Buckets(Exchange(dtype, -(-fit.cells // each), 4 * budget.fan_out), each, copies)
 
 
 def search(
@@ -124,8 +125,8 @@ def _compare(
     task: Task, parcels: Sequence[Parcel], buckets: Buckets, fit: Fit, threshold: float
 ) -> list[Parcel]:
     rows = exchange.load(parcels, buckets.exchange.dtype)
-    sieve, sets = tiles.sieve(fit.coder(), threshold, fit.search_sketch), np.arange(len(rows))
-    cells = np.ascontiguousarray(rows["cells"])
+    sieve = tiles.sieve(fit.coder(), threshold, fit.search_sketch, is_exact=fit.cells == 1)
+    cells, sets = np.ascontiguousarray(rows["cells"]), np.arange(len(rows))
     members, cell = _memberships(np.where(cells // buckets.cells == rows["bucket"][0], cells, -1))
     codes, stored, positions = rows["code"], rows["vector"], rows["position"]
     links = [records(forest.LINK, a=[])]

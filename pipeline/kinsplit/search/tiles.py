@@ -33,8 +33,12 @@ class Sieve(NamedTuple):
     limits: Limits
 
 
-def sieve(coder: Coder, threshold: float, sketch: int) -> Sieve:
+def sieve(coder: Coder, threshold: float, sketch: int, *, is_exact: bool = True) -> Sieve:
+    """One that is not exact may, very rarely, reject a pair, and leaves far fewer to check."""
     limits = Limits(coder.limit(threshold, sketch), coder.limit(threshold, coder.length))
+    if not is_exact:
+        likely = coder.likely_limit(threshold)
+        limits = Limits(min(limits.sketch, likely), likely)
     return Sieve(threshold, sketch, limits)
 
 
@@ -96,6 +100,9 @@ def pairs(left: Side, right: Side, sieve: Sieve, sets: Ints = NO_SETS) -> Iterat
             done = min(len(left), start + _DENSE_TILE[0])
             for first in range(start if left is right else 0, len(right), _DENSE_TILE[1]):
                 a, b = _by_product(left, slice(start, done), right, first, sieve.threshold)
+                if sieve.sketch:
+                    # Which rows come this way depends on the budget, and the pairs must not.
+                    a, b = scan.within(left.codes, a, right.codes, b, sieve.limits.code)
                 yield settled(a, b, done if first + _DENSE_TILE[1] >= len(right) else start)
             continue
         columns = right.panels(sieve.sketch)
