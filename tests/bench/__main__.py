@@ -1,0 +1,144 @@
+"""The benchmark: `python -m tests.bench [CASE ...]`. It prints Markdown tables."""
+
+import os
+
+os.environ |= {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+import argparse
+import shutil
+import statistics
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from kinsplit.kernel.target import INSTRUCTIONS
+from tests.bench import corpus, kernel, process
+from tests.bench.corpus import Shape
+
+
+class Case(NamedTuple):
+    #: The corpus's folder, and what is written there if it does not exist.
+    corpus: str
+    shape: Shape
+    #: The case whose time this one's is divided by.
+    against: str = "plain"
+    workers: int = 2
+
+
+def cases(rows):
+    plain, keys = Shape(rows), Shape(10 * rows, width=0, shard_rows=rows)
+    return {
+        "plain": Case("plain", plain),
+        "one-worker": Case("plain", plain, workers=1),
+        "clumps": Case("clumps", plain._replace(clumps=True)),
+        "wide": Case("wide", plain._replace(width=768)),
+        "many-shards": Case("many-shards", plain._replace(shard_rows=max(1, rows // 2000))),
+        "one-shard": Case("one-shard", plain._replace(shard_rows=rows)),
+        "flat": Case("flat", plain._replace(decay=0)),
+        "keys": Case("keys", keys, against="keys"),
+        "large": Case("large", Shape(10 * rows)),
+        "large-one-worker": Case("large", Shape(10 * rows), against="large", workers=1),
+        "large-keys": Case("large-keys", keys._replace(rows=100 * rows), against="keys"),
+    }
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def table(*names):
+    print()
+    row(*names)
+    row(*["---"] * len(names))
+
+
+def compare_kernel(own):
+    named = {"decaying": 0.9, "flat": 0}
+    shapes = {name: Shape(kernel.ROWS, decay=decay) for name, decay in named.items()}
+    vectors = {name: [x for _, x in corpus.pieces(shape)] for name, shape in shapes.items()}
+    if own:
+        vectors["yours"] = [np.load(path) for path in own]
+    print(f"Instructions: {INSTRUCTIONS.name}")
+    table(
+        "vectors", "threshold", "sketch", "million a second", "to a product", "to it and its test"
+    )
+    for name, parts in vectors.items():
+        for threshold in (0.9, 0.8, 0.7):
+            sketch, ours, bare, tested = kernel.rates(np.concatenate(parts), threshold)
+            ratios = (f"{ours / other:.1f}" for other in (bare, tested))
+            row(name, threshold, sketch, f"{ours / 1e6:,.0f}", *ratios)
+
+
+def run_case(folder, case):
+    own = folder / case.corpus
+    if not own.exists():
+        partial = own.with_suffix(".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        corpus.write(partial, case.shape)
+        partial.rename(own)
+        os.sync()
+    flags = ["--metadata", own / "metadata", "--label", "label", "--group-by", "album"]
+    if case.shape.width:
+        flags += ["--embeddings", own / "embeddings", "--threshold", 0.9]
+    return process.run(
+        own.with_suffix(".split"), *flags, "--workers", case.workers, "--worker-memory", "2GiB"
+    )
+
+
+def show(chosen, runs):
+    middle = {n: sorted(own, key=lambda r: r.seconds)[len(own) // 2] for n, own in runs.items()}
+    table("case", "seconds", "ratio", "client MiB", "worker MiB", "scratch GB", "recall")
+    for name, run in middle.items():
+        against = chosen[name].against
+        pairs = zip(runs[name], runs.get(against, ()), strict=False)
+        ratios = [own.seconds / other.seconds for own, other in pairs if name != against]
+        row(
+            name,
+            f"{run.seconds:.1f}",
+            f"{statistics.median(ratios):.2f} of {against}" if ratios else "",
+            run.client_bytes >> 20,
+            run.worker_bytes >> 20,
+            f"{run.scratch_bytes / 1e9:.1f}",
+            f"{run.report.recall.value:.4f}" if run.report.recall else "",
+        )
+    stages = ["plan", "rows", "keys", "fit", "search", "group", "assign", "seal", "publish"]
+    table("share of the time", *stages, "start and end")
+    for name, run in middle.items():
+        seconds = [run.report.timings.get(stage, 0) for stage in stages]
+        row(name, *(f"{own / run.seconds:.0%}" for own in (*seconds, run.seconds - sum(seconds))))
+    table("plan over measured", "core-hours", "worker memory", "scratch")
+    for name, run in middle.items():
+        plan = run.report.plan
+        foretold = (3600 * plan.core_hours, plan.worker_bytes, plan.scratch_bytes)
+        measured = (run.cpu_seconds, run.worker_bytes, run.scratch_bytes)
+        row(name, *(f"{a / max(1, b):.2f}" for a, b in zip(foretold, measured, strict=True)))
+
+
+def main():
+    names = ["kernel", *cases(1)]
+    parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"of {', '.join(names)}; default: all but large")
+    parser.add_argument("--rows", type=int, default=10**6, help="of the plain corpus")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--folder", type=Path, help="keeps the corpora; default: .bench/ROWS")
+    parser.add_argument("--vectors", nargs="+", type=Path, help=".npy files for the kernel case")
+    given = parser.parse_args()
+    if unknown := set(given.cases) - set(names):
+        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    wanted = given.cases or [name for name in names if not name.startswith("large")]
+    if "kernel" in wanted:
+        compare_kernel(given.vectors)
+    chosen = {name: case for name, case in cases(given.rows).items() if name in wanted}
+    if chosen:
+        folder, runs = given.folder or Path(f".bench/{given.rows}"), {name: [] for name in chosen}
+        # The first run on a machine compiles the kernels.
+        run_case(folder, Case("warm-up", Shape(60_000)))
+        for _ in range(given.repeats):
+            for name, case in chosen.items():
+                runs[name].append(run_case(folder, case))
+        show(chosen, runs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""Seeded corpora of any size, shaped like embedded web images, written a piece at a time."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.lib.format import open_memmap
+
+from tests.corpora import turned, unit
+
+_PIECE_ROWS = 25_000
+#: Copies come from a pool of pictures, and this many rows share one pool.
+_POOL_ROWS = 1_000_000
+_SUBJECTS, _SCENES, _CLASSES = 40, 1200, 100
+
+
+class Shape(NamedTuple):
+    rows: int
+    #: 0 for keys alone.
+    width: int = 384
+    shard_rows: int = 50_000
+    #: The variance of the nth principal coordinate falls as n to minus this power. 0 is flat.
+    decay: float = 0.9
+    clumps: bool = False
+
+
+class Pictures:
+    """A picture is a common part, a subject, a scene of that subject, and its own detail."""
+
+    def __init__(self, rng, width, decay):
+        self.rng = rng
+        self.scale = unit((np.arange(width) + 3.0) ** (-decay / 2)).astype(np.float32)
+        subjects = self._noise(_SUBJECTS)[np.arange(_SCENES) % _SUBJECTS]
+        structure = 0.4 * self._noise(1) + 0.45 * subjects + 0.4 * self._noise(_SCENES)
+        self.scenes = structure * bool(decay)
+
+    def _noise(self, rows):
+        return self.rng.standard_normal((rows, len(self.scale)), np.float32) * self.scale
+
+    def new(self, scenes):
+        detail = self.rng.uniform(0.45, 0.9, (len(scenes), 1)).astype(np.float32)
+        return unit(self.scenes[scenes] + detail * self._noise(len(scenes)))
+
+    def copied(self, x):
+        change = self.rng.uniform(0.02, 0.42, (len(x), 1)).astype(np.float32)
+        return unit(x + change * self._noise(len(x)))
+
+
+def _clumps(rng, centres, rows):
+    """Identical rows, a tight clump, one whose rows only just pair, and a chain of frames."""
+    identical, tight, loose = (np.tile(centre, (rows, 1)) for centre in centres)
+    walk = np.cumsum(rng.standard_normal((rows + 20, centres.shape[1])), axis=0)
+    chain = unit(walk[20:] - walk[:-20])
+    return np.concatenate([identical, turned(rng, tight, 0.99), turned(rng, loose, 0.947), chain])
+
+
+def pieces(shape, seed=0):
+    """(scenes, vectors) for each next few rows. A third of the rows are copies."""
+    rng = np.random.default_rng(seed)
+    pictures = Pictures(rng, shape.width or 1, shape.decay)
+    centres = pictures.new(np.arange(3))
+    for start in range(0, shape.rows, _PIECE_ROWS):
+        if not start % _POOL_ROWS:
+            pool_scenes = rng.integers(_SCENES, size=1 + min(shape.rows, _POOL_ROWS) // 6)
+            pool = pictures.new(pool_scenes)
+        scenes = rng.integers(_SCENES, size=min(_PIECE_ROWS, shape.rows - start))
+        x, copies = pictures.new(scenes), len(scenes) // 3
+        # Some pictures are copied far more often than others.
+        sources = (len(pool) * rng.random(copies) ** 1.5).astype(int)
+        scenes[:copies], x[:copies] = pool_scenes[sources], pictures.copied(pool[sources])
+        if shape.clumps and (each := len(x) // 50):
+            x[-4 * each :] = _clumps(rng, centres, each)
+        order = rng.permutation(len(x))
+        yield scenes[order], x[order].astype(np.float16)
+
+
+def write(folder, shape):
+    """`metadata` with the columns id, label and album, and `embeddings` unless the width is 0."""
+    rng, source = np.random.default_rng(1), pieces(shape)
+    scenes, x = next(source)
+    for name in ("metadata", "embeddings")[: 1 + bool(shape.width)]:
+        (folder / name).mkdir(parents=True)
+    for number, start in enumerate(range(0, shape.rows, shape.shard_rows)):
+        rows = min(shape.shard_rows, shape.rows - start)
+        scene = np.empty(rows, np.int64)
+        if shape.width:
+            path = folder / f"embeddings/part-{number}.npy"
+            vectors = open_memmap(path, "w+", np.float16, (rows, shape.width))
+        filled = 0
+        while filled < rows:
+            scenes, x = (scenes, x) if len(scenes) else next(source)
+            taken = min(rows - filled, len(scenes))
+            scene[filled:][:taken] = scenes[:taken]
+            if shape.width:
+                vectors[filled:][:taken] = x[:taken]
+            scenes, x, filled = scenes[taken:], x[taken:], filled + taken
+        album = rng.integers(1 + shape.rows // 16, size=rows)
+        table = {
+            "id": pa.array(np.arange(start, start + rows) + 10**12).cast(pa.string()),
+            "label": (_CLASSES * (scene / _SCENES) ** 2).astype(np.int32),
+            "album": pa.array(album, mask=rng.random(rows) > 1 / 8),
+        }
+        pq.write_table(pa.table(table), folder / f"metadata/part-{number}.parquet")

@@ -1,0 +1,47 @@
+"""One core's rate of exact comparisons, against that of a float32 matrix product."""
+
+import time
+
+import numpy as np
+
+from kinsplit.kernel import rounding
+from kinsplit.search import lengths, tiles
+from kinsplit.search.tiles import Side
+from tests.corpora import unit
+
+SAMPLE_ROWS, LEFT_ROWS, RIGHT_ROWS = 8192, 4096, 16_384
+ROWS = SAMPLE_ROWS + LEFT_ROWS + RIGHT_ROWS
+_REPEATS = 5
+_TILE = 1024
+
+
+def rates(x, threshold):
+    """The sketch's length, and comparisons a second: ours, a bare product's, and with its test."""
+    sample, left, right = np.split(x[:ROWS], [SAMPLE_ROWS, SAMPLE_ROWS + LEFT_ROWS])
+    units = rounding.whole_units(sample)[0]
+    coder = lengths.cheapest_coder(sample, units, threshold)
+    tried = lengths.trials(units, np.zeros(len(units)), threshold)
+    sketch = lengths.cheapest_sketch(coder, coder.encode(sample)[0], tried, threshold)[1]
+    sieve = tiles.sieve(coder, threshold, sketch)
+    sides = [Side(coder.encode(v)[0], np.arange(len(v)), lambda v=v: v) for v in (left, right)]
+    a, b = (unit(v.astype(np.float32)) for v in (left, right))
+
+    def products():
+        for i in range(0, len(a), _TILE):
+            for j in range(0, len(b), _TILE):
+                yield a[i : i + _TILE] @ b[j : j + _TILE].T
+
+    ways = [
+        lambda: sum(len(batch.a) for batch in tiles.pairs(*sides, sieve)),
+        lambda: sum(map(len, products())),
+        lambda: sum(len(np.flatnonzero(scores >= threshold)) for scores in products()),
+    ]
+    # Taken in turns, so that a slow moment of the machine hits all three.
+    seconds = np.min([[_timed(way) for way in ways] for _ in range(_REPEATS)], axis=0)
+    return sketch, *(len(a) * len(b) / seconds)
+
+
+def _timed(function):
+    started = time.perf_counter()
+    function()
+    return time.perf_counter() - started
