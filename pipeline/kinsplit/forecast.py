@@ -47,7 +47,7 @@ _CONTRACTION = 0.6
 #: What a task on a block's metadata holds for each row, with short ids.
 _ROW_MEMORY_BYTES = 600
 #: A task's peak memory, over the records that it loads.
-_PEAK_FACTOR = 3.5
+_PEAK_FACTOR = 2.5
 #: The scratch that lasts, for each row's metadata and groups.
 _ROW_SCRATCH_BYTES = 90
 

@@ -146,5 +146,6 @@ def test_a_pair_that_the_seal_found_must_be_in_one_group(split, corpus, tmp_path
 
     assign = rounds.assign
     monkeypatch.setattr(rounds, "group", forgetful)
+    monkeypatch.setattr(rounds.merge, "fits", lambda *_: False)
     monkeypatch.setattr(rounds, "assign", unchanged)
     refused(split, corpus, tmp_path / "out", "link joins two groups")
