@@ -78,6 +78,13 @@ def test_workers_too_small_for_a_block_are_refused_with_both_numbers():
         forecast.plan(job(), corpus, Size(2, 2**29 - IDLE_WORKER_BYTES), Tuning())
 
 
+def test_workers_too_small_to_fit_wide_vectors_are_refused():
+    small = Size(2, 2**29 - IDLE_WORKER_BYTES)
+    forecast.plan(job(), huge(10**5, 1, width=1024), small, Tuning())
+    with pytest.raises(SettingsError, match=r"about 588 MiB.*--worker-memory"):
+        forecast.plan(job(), huge(10**5, 1, width=2048), small, Tuning())
+
+
 @pytest.fixture
 def counts(monkeypatch):
     """The tasks, objects and requests of runs in this process."""

@@ -22,7 +22,7 @@ from kinsplit.runtime.exchange import Exchange
 from kinsplit.runtime.tasks import Budget
 from kinsplit.seal import cost
 from kinsplit.seal import stage as seal
-from kinsplit.search import fit, lengths
+from kinsplit.search import codes, fit
 from kinsplit.search.cells import Reach
 from kinsplit.search.stage import plan_buckets
 from kinsplit.tuning import Tuning
@@ -58,6 +58,9 @@ _WRITTEN_BYTE, _READ_BYTE = 1.5e-9, 0.7e-9
 _ENCODED_VALUE, _CENTROID = 4.5e-9, 0.5e-9
 _NEAR_COMPARISON, _FAR_COMPARISON = 0.4e-9, 0.2e-9
 _RECORD = 0.15e-6
+_MULTIPLIED_VALUE, _DECOMPOSED_VALUE = 0.02e-9, 0.3e-9
+#: Below a threshold of 0.9, each step of this size doubles the cost of a comparison.
+_DOUBLING_THRESHOLD = 0.07
 
 
 class Step(NamedTuple):
@@ -79,15 +82,23 @@ def plan(job: Job, corpus: Corpus, size: Size, tuning: Tuning) -> Plan:
     """Raises if the held-out sizes, the seal's cost or the workers' memory rule the job out."""
     result = Forecast(job, corpus, size.budget(tuning), tuning).plan()
     cost.check(job, result.held_out_rows, corpus.rows)
-    # All else that a task loads is cut to fit.
-    needed = _ROW_MEMORY_BYTES * corpus.blocks[0].stop
-    if needed > size.free_bytes:
+    if (needed := _uncut_bytes(corpus, tuning)) > size.free_bytes:
         raise SettingsError(
-            f"{corpus.rows:,} rows need about {(IDLE_WORKER_BYTES + needed) >> 20:,} MiB for each "
+            f"This corpus needs about {(IDLE_WORKER_BYTES + needed) >> 20:,} MiB for each "
             f"one-thread worker, and there are {(IDLE_WORKER_BYTES + size.free_bytes) >> 20:,}. "
             "Raise --worker-memory, or give the workers fewer threads."
         )
     return result
+
+
+def _uncut_bytes(corpus: Corpus, tuning: Tuning) -> int:
+    """The memory of the tasks that no budget cuts: those on a block's metadata, and the fit's."""
+    fitting = 0
+    if width := corpus.width:
+        part, _ = fit.sample_rows(corpus.rows, width, tuning)
+        # Copies of the sample in float32 and float64, and what the decomposition makes of them.
+        fitting = width * (20 * part + 32 * min(part, width))
+    return max(fitting, _ROW_MEMORY_BYTES * corpus.blocks[0].stop)
 
 
 @dataclass
@@ -99,12 +110,14 @@ class Forecast:
     steps: list[Step] = field(default_factory=list, init=False)
     #: The exchanged bytes of each stage, which go when it ends.
     _passing: dict[str, float] = field(default_factory=dict, init=False)
+    #: The bytes that stay until the job ends.
+    _lasting: int = field(default=0, init=False)
 
     def plan(self) -> Plan:
         """Lists the `steps`, and sums them."""
         job, corpus, rows = self.job, self.corpus, self.corpus.rows
         needs = sizing.needs(job, rows).values()
-        held_out = sum(need.target(1, 1) for need in needs)
+        held_out = min(rows, sum(need.target(1, 1) for need in needs))
         sealed = sum(need.target(1, _DESIGN_EFFECT) for need in needs) * job.has_vectors
         sealed = min(sealed, self.tuning.seal_sample_rows) if job.seal == "sample" else sealed
         keyed = _KEYED_SHARE * rows * len(job.group_by)
@@ -128,7 +141,9 @@ class Forecast:
                 self._seal(vectors, fitted, _RESEALED_ROWS if turn else max(1, sealed))
         self._publish(keyed, links)
 
-        lasting = rows * (_ROW_SCRATCH_BYTES + (fitted.code_length if fitted else 0))
+        lasting = self._lasting + rows * (
+            _ROW_SCRATCH_BYTES + (fitted.code_length if fitted else 0)
+        )
         lasting += self._vector_bytes * bool(job.embedding_column)
         loaded = _PEAK_FACTOR * max(step.load for step in self.steps)
         return Plan(
@@ -142,7 +157,7 @@ class Forecast:
             tasks=sum(step.tasks for step in self.steps),
             objects=sum(step.writes for step in self.steps),
             requests=sum(step.writes + step.reads + step.input_reads for step in self.steps),
-            worker_bytes=IDLE_WORKER_BYTES + int(max(loaded, _ROW_MEMORY_BYTES * self._block_rows)),
+            worker_bytes=IDLE_WORKER_BYTES + int(max(loaded, _uncut_bytes(corpus, self.tuning))),
             core_hours=(_START + sum(step.seconds for step in self.steps)) / 3600,
         )
 
@@ -232,19 +247,28 @@ class Forecast:
         load = min(self.steps[-1].load, self.budget.task_bytes)
         self.steps[-1] = self.steps[-1]._replace(load=load)
 
+    def _compare(self, comparisons: float, usual_seconds: float) -> float:
+        """Their seconds. Codes reject less at a low threshold, until a product takes over."""
+        assert self.job.threshold is not None
+        slower = math.exp2(max(0, 0.9 - self.job.threshold) / _DOUBLING_THRESHOLD)
+        product = self.corpus.width * _MULTIPLIED_VALUE
+        return comparisons * min(usual_seconds * slower, usual_seconds + product)
+
     def _search(self, vectors: Vectors) -> tuple[fit.Fit, int]:
         rows, tuning, width = self.corpus.rows, self.tuning, self.corpus.width
         cells = fit.cell_count(rows, tuning)
         parents, has_levels = fit.parent_count(cells, tuning), cells > fit.most_flat_cells(tuning)
         per_row = min(cells, tuning.most_cells_per_row, _CELLS_PER_ROW[has_levels])
-        reach, length = Reach(0, tuning.most_cells_per_row), lengths.CODE_LENGTHS[0]
+        reach, length = Reach(0, tuning.most_cells_per_row), codes.LENGTHS[0]
         fitted = fit.Fit("", "", cells, reach, per_row, length, 0, 0)
         if self.job.embedding_column:
             self._on_blocks("vectors/copy", 1, 3, width * _ENCODED_VALUE)
-        sampled = min(rows, fit.SAMPLE_PER_CELL * cells)
+        part, sampled = fit.sample_rows(rows, width, tuning)
+        self._lasting += self._vector_bytes * sampled // rows
         self._on_blocks("fit/sample", 1, 1, 0.05e-6)
         self._reads_scattered(sampled)
-        self._add("fit/cells", parents + 3, 1, 3, 0, 1 + 10 * sampled * cells / parents * _CENTROID)
+        self._add("fit/coder", 1, 1, 3, 0, part * width * min(part, width) * _DECOMPOSED_VALUE)
+        self._add("fit/cells", parents + 2, 1, 3, 0, 1 + 10 * sampled * cells / parents * _CENTROID)
 
         buckets = plan_buckets(self.budget, fitted, vectors, rows)
         sent = rows * buckets.copies
@@ -255,7 +279,7 @@ class Forecast:
         self._add("search/route", self._blocks, 2 * chunks, 2, block_bytes / chunks, seconds)
         self._reads_input(self._blocks * (chunks - 1) + self._pieces, self._vector_bytes)
         comparisons = int((per_row * rows) ** 2 / (2 * cells) * (_SKEW if cells > 1 else 1))
-        seconds = comparisons * _NEAR_COMPARISON + rows * per_row * 2 * _RECORD
+        seconds = self._compare(comparisons, _NEAR_COMPARISON) + rows * per_row * 2 * _RECORD
         self._deliver("search/compare", buckets.exchange, sent, self._blocks * chunks, seconds)
         if (load := self.steps[-1].load) > self.budget.task_bytes:
             halves = math.ceil(2 * load / self.budget.task_bytes)
@@ -286,7 +310,9 @@ class Forecast:
         self._on_blocks("seal/select", 2, 6, 0.1e-6)
         self._reads_scattered(sealed)
         self._add("seal/gather", batches, 1, self._blocks / batches, load, 0)
-        seconds = rows * (sealed * _FAR_COMPARISON + batches * fitted.code_length * _READ_BYTE)
+        self._lasting += 2 * sealed * query.itemsize
+        seconds = self._compare(rows * sealed, _FAR_COMPARISON)
+        seconds += rows * batches * fitted.code_length * _READ_BYTE
         chunks = self._vector_bytes / self._blocks / min(SPAN_BYTES, self.budget.task_bytes)
         self._add("seal/compare", batches * self._blocks, 0, 5 + chunks, load, seconds)
         # A chunk's vectors are read only if its codes leave a doubt.

@@ -73,6 +73,11 @@ def test_a_set_of_size_zero_is_left_out(split, tmp_path, name):
     assert result["split"].tolist() == ["train"] * 5 + [*{*HELD} - {name}] * 3
 
 
+def test_too_few_rows_that_nothing_ties_are_not_blamed_on_the_threshold(split, tmp_path):
+    with pytest.raises(InputError, match=r"may be held out\. Add rows\.$"):
+        split(corpora.write(tmp_path, np.ones((1, 8))))
+
+
 def test_two_groups_for_three_sets_are_refused(split, tmp_path):
     with pytest.raises(InputError, match=r"validation set would be empty.*2 groups.*-size 0"):
         split(keyed(tmp_path, [5, 5]), group_by="key")

@@ -5,21 +5,22 @@ import time
 import numpy as np
 
 from kinsplit.kernel import rounding
-from kinsplit.search import lengths, tiles
+from kinsplit.search import codes, lengths, tiles
 from kinsplit.search.tiles import Side
 from tests.corpora import unit
 
 SAMPLE_ROWS, LEFT_ROWS, RIGHT_ROWS = 8192, 4096, 16_384
-ROWS = SAMPLE_ROWS + LEFT_ROWS + RIGHT_ROWS
+ROWS = 2 * SAMPLE_ROWS + LEFT_ROWS + RIGHT_ROWS
 _REPEATS = 5
 _TILE = 1024
 
 
 def rates(x, threshold):
     """The sketch's length, and comparisons a second: ours, a bare product's, and with its test."""
-    sample, left, right = np.split(x[:ROWS], [SAMPLE_ROWS, SAMPLE_ROWS + LEFT_ROWS])
+    other, sample, left, right = np.split(x[:ROWS], np.cumsum([SAMPLE_ROWS] * 2 + [LEFT_ROWS]))
+    directions = codes.principal_directions(rounding.whole_units(other)[0])
     units = rounding.whole_units(sample)[0]
-    coder = lengths.cheapest_coder(sample, units, threshold)
+    coder = lengths.cheapest_coder(directions, sample, threshold)
     tried = lengths.trials(units, np.zeros(len(units)), threshold)
     sketch = lengths.cheapest_sketch(coder, coder.encode(sample)[0], tried, threshold)[1]
     sieve = tiles.sieve(coder, threshold, sketch)

@@ -101,3 +101,10 @@ def test_a_clique_is_reported_as_its_rows(split, tmp_path, rng):
     x[:10] = corpora.turned(rng, np.tile(x[0], (10, 1)), 0.99)
     groups = split(corpora.write(tmp_path, x)).check().report.groups
     assert (groups.rows_in_groups, groups.largest_rows, groups.count) == (10, 10, 191)
+
+
+def test_wide_flat_vectors_get_sketches_that_reject_rows_outside_the_sample(split, tmp_path, rng):
+    x = rng.standard_normal((1500, 1024)).astype(np.float16)
+    search = split(corpora.write(tmp_path, x)).check().report.search
+    # In k of w even coordinates, unrelated rows are 2k/w apart, squared. Pairs are up to 0.2.
+    assert 2 * min(search.search_sketch, search.seal_sketch) / 1024 > 0.2

@@ -140,8 +140,9 @@ def test_the_projection_is_exact_in_float32_for_the_worst_vectors(width):
 
 
 def chosen(x, threshold):
-    units = rounding.whole_units(x)[0]
-    coder = lengths.cheapest_coder(x, units, threshold)
+    directions = codes.principal_directions(rounding.whole_units(x[1::2])[0])
+    x = x[::2].copy()
+    units, coder = rounding.whole_units(x)[0], lengths.cheapest_coder(directions, x, threshold)
     tried = lengths.trials(units, np.zeros(len(x)), threshold)
     return coder.length, lengths.cheapest_sketch(coder, coder.encode(x)[0], tried, threshold)[1]
 

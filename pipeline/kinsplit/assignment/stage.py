@@ -151,8 +151,8 @@ def _empty(
         remedies += ["shorten --gap"] * bool(job.gap) + ["leave out --time"]
     else:
         cause = f"{counts.eligible_groups:,} of them may be held out"
-        remedies += ["raise --threshold"] * job.has_vectors
-        remedies += ["use a finer --group-by"] * bool(job.group_by)
+        remedies += ["raise --threshold"] * (job.has_vectors and largest > 1)
+        remedies += ["use a finer --group-by"] * bool(job.group_by and largest > 1)
         remedies += [f"raise --max-group-rows from {limit:,}"] * (groups > 2 and largest > limit)
         remedies += ["pass --validation-size 0"] * (name == "validation") or ["add rows"]
     advice = ", or ".join(remedies)

@@ -60,7 +60,7 @@ def read_header(file: File) -> Matrix:
             f"{file.url} has shape {shape}. Save one vector a row, shaped (rows, dimensions)."
         )
     if dtype.kind not in "fiu" or dtype.itemsize > 8:
-        raise InputError(f"{file.url} holds values of type {dtype}. Save the vectors as floats.")
+        raise InputError(f"{file.url} holds values of type {dtype}. Save the vectors as float32.")
     expected = stream.tell() + shape[0] * shape[1] * dtype.itemsize
     if file.size != expected:
         raise InputError(

@@ -24,6 +24,7 @@ _COLUMN = 2048
 _INSIDE = 0.9
 _LEAST_SPREAD = 0.02
 _SLICE_VALUES = 2**17
+LENGTHS = (128, 256, 512, 1024)
 
 
 class Coder(NamedTuple):
@@ -77,6 +78,7 @@ def principal_directions(units: Singles) -> Floats:
         directions = np.linalg.eigh(x.T @ x)[1][:, ::-1]
     else:
         directions = np.linalg.svd(x, full_matrices=False)[2].T
+    directions = directions[:, : LENGTHS[-1]]
     peaks = np.take_along_axis(directions, np.abs(directions).argmax(axis=0)[None], axis=0)
     result: Floats = directions * np.sign(peaks)
     return result

@@ -17,14 +17,14 @@ from kinsplit.runtime.exchange import BUCKET, Exchange, Parcel, Spill
 from kinsplit.runtime.tasks import Stage, Task
 from kinsplit.search import cells, lengths, margin
 from kinsplit.search.cells import Cells, Reach
-from kinsplit.search.codes import Coder
+from kinsplit.search.codes import Coder, principal_directions
 from kinsplit.tuning import Tuning
 
 #: Past this, cells grow instead, because every routing task holds all the centroids.
 _MAX_CELLS = 2**19
-SAMPLE_PER_CELL = 32
-#: The part of the sample that one task fits the coder on, in rows and in values.
-_BASIS_SAMPLE = (8192, 2**23)
+_SAMPLE_PER_CELL = 32
+#: The size of a part of the sample that one task loads, in rows and in values.
+_PART = (8192, 2**23)
 #: A row's best cell may lie under a parent that is not its nearest, so parents get a wider reach.
 _PARENT_FACTOR = 2
 #: Routing among all cells finds better ones, and is affordable for more cells than fitting is.
@@ -92,13 +92,23 @@ def most_flat_cells(tuning: Tuning) -> int:
     return _FLAT_ROUTING_FACTOR * tuning.flat_cells
 
 
+def sample_rows(rows: int, width: int, tuning: Tuning) -> tuple[int, int]:
+    """The rows of the sample's first part, and of all of it.
+
+    Every choice is tried on the first part. The rest fits the cells, and a second part within it
+    gives the principal directions.
+    """
+    count = cell_count(rows, tuning)
+    part = min(max(_PART[0], 16 * parent_count(count, tuning)), _PART[1] // width, rows // 2 + 1)
+    return part, part + max(part, _SAMPLE_PER_CELL * count)
+
+
 class _Sample(NamedTuple):
     """The sample is the rows whose tag, as a share of all tags, is below `share`."""
 
     dtype: np.dtype[Any]
     share: float
-    #: The part that the coder is fitted on and the cells are tried on. The rest fits the cells.
-    basis_share: float
+    part_share: float
     cells: int
     parents: int
 
@@ -113,18 +123,17 @@ def fit(
     vectors = blocks[0][1]
     count = cell_count(rows, tuning)
     parents = parent_count(count, tuning)
-    basis_rows = min(max(_BASIS_SAMPLE[0], 16 * parents), _BASIS_SAMPLE[1] // vectors.width)
-    basis_rows = min(basis_rows, rows // 2 + 1)
+    part_rows, all_rows = sample_rows(rows, vectors.width, tuning)
     sample = _Sample(
         dtype=np.dtype([("tag", np.int64), vectors.field]),
-        share=(basis_rows + SAMPLE_PER_CELL * count) / rows,
-        basis_share=basis_rows / rows,
+        share=all_rows / rows,
+        part_share=part_rows / rows,
         cells=count,
         parents=parents,
     )
     drawn = stage.map("sample", _draw, [(*block, sample) for block in blocks])
-    small, rest = (exchange.flatten(side) for side in zip(*drawn, strict=True))
-    coder_url = stage.one("coder", _fit_coder, job, small, sample)
+    first, second, rest = (exchange.flatten(side) for side in zip(*drawn, strict=True))
+    coder_url = stage.one("coder", _fit_coder, job, first, second, sample)
 
     children = []
     if count > 1:
@@ -137,26 +146,27 @@ def fit(
         parcels = by_parent.deliver(stage, "points", spills)
         per_point = count / max(1, exchange.count(rest))
         children = stage.map("cells", _fit_cells, [(own, point, per_point) for own in parcels])
-    return stage.one("choose", _choose, job, small, sample, coder_url, children, tuning)
+    return stage.one("choose", _choose, job, first, sample, coder_url, children, tuning)
 
 
 def _draw(
     task: Task, files: RowFiles, vectors: Vectors, sample: _Sample
-) -> tuple[list[Parcel], list[Parcel]]:
+) -> tuple[list[Parcel], list[Parcel], list[Parcel]]:
     tags = files.load()["tag"]
     rows = np.flatnonzero(tags < sample.share * 2.0**63)
-    small, rest = [], []
+    first, second, rest = [], [], []
     step = max(1, task.budget.task_bytes // sample.dtype.itemsize)
     for start in range(0, len(rows), step):
         part = rows[start : start + step]
         stored = vectors.take(part)
         drawn = records(sample.dtype, tag=tags[part], vector=stored)[rounding.usable(stored)]
         drawn = drawn[np.argsort(drawn["tag"])]
-        cut = int(np.sum(drawn["tag"] < sample.basis_share * 2.0**63))
+        cut, end = (int(np.sum(drawn["tag"] < n * sample.part_share * 2.0**63)) for n in (1, 2))
         for parcel in exchange.put(task.url(start), drawn):
-            small.append(parcel._replace(stop=cut))
+            first.append(parcel._replace(stop=cut))
+            second.append(parcel._replace(start=cut, stop=end))
             rest.append(parcel._replace(start=cut))
-    return small, rest
+    return first, second, rest
 
 
 def _in_tag_order(parcels: Sequence[Parcel], dtype: np.dtype[Any]) -> Records:
@@ -164,17 +174,20 @@ def _in_tag_order(parcels: Sequence[Parcel], dtype: np.dtype[Any]) -> Records:
     return loaded.take(np.argsort(loaded["tag"]))
 
 
-def _small_sample(parcels: Sequence[Parcel], sample: _Sample) -> Array:
+def _load_part(parcels: Sequence[Parcel], sample: _Sample) -> Array:
     stored = _in_tag_order(parcels, sample.dtype)["vector"]
     width = stored.shape[1]
     # If no sampled vector is usable, any coder and any one cell will do.
     return np.ascontiguousarray(stored if len(stored) else np.ones((1, width), stored.dtype))
 
 
-def _fit_coder(task: Task, job: Job, parcels: Sequence[Parcel], sample: _Sample) -> str:
+def _fit_coder(
+    task: Task, job: Job, first: Sequence[Parcel], second: Sequence[Parcel], sample: _Sample
+) -> str:
     assert job.threshold is not None
-    stored = _small_sample(parcels, sample)
-    coder = lengths.cheapest_coder(stored, rounding.whole_units(stored)[0], job.threshold)
+    directions = principal_directions(rounding.whole_units(_load_part(second, sample))[0])
+    stored = _load_part(first, sample)
+    coder = lengths.cheapest_coder(directions, stored, job.threshold)
     parents = cells.k_means(coder.encode(stored)[0], sample.parents)
     return _write(task.url("npz"), parents=parents, **coder._asdict())
 
@@ -210,7 +223,7 @@ def _choose(
 ) -> Fit:
     threshold, recall, most = job.threshold, job.search_recall, tuning.most_cells_per_row
     assert threshold is not None
-    stored, (coder, parents) = _small_sample(parcels, sample), _read_coder(coder_url)
+    stored, (coder, parents) = _load_part(parcels, sample), _read_coder(coder_url)
     pairs, tree = margin.trial_pairs(stored, coder, threshold), cells.flat(parents)
     if any(children):
         centroids = [

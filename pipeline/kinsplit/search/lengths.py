@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.arrays import Array, Codes, Ints, Singles
+from kinsplit.arrays import Array, Codes, Floats, Ints, Singles
+from kinsplit.kernel import rounding
 from kinsplit.kernel.rounding import UNIT
 from kinsplit.search import cells, codes, tiles
 from kinsplit.search.codes import Coder
 
-CODE_LENGTHS = (128, 256, 512, 1024)
 _SKETCH_STEP = 8
 #: For each coordinate of a sketch, of a whole code and of a float32 matrix product.
 _SKETCH_CYCLES, _CODE_CYCLES, _PRODUCT_CYCLES = 1 / 80, 1 / 8, 1 / 26
@@ -64,12 +64,15 @@ def cheapest_sketch(
     return min((product, 0), (float(costs.min()), int(lengths[costs.argmin()])))
 
 
-def cheapest_coder(sample: Array, units: Singles, threshold: float) -> Coder:
-    """Longer codes cost more to make and move, and pay where short ones reject too little."""
-    directions, width = codes.principal_directions(units), units.shape[1]
+def cheapest_coder(directions: Floats, sample: Array, threshold: float) -> Coder:
+    """Longer codes cost more to make and move, and pay where short ones reject too little.
+
+    The directions must come from other rows. They flatter their own, most of all in wide vectors.
+    """
+    units, width = rounding.whole_units(sample)[0], sample.shape[1]
     options: list[tuple[float, Coder]] = []
     tried: list[Trials] = []
-    for length in sorted({min(length, codes.padded(width)) for length in CODE_LENGTHS}):
+    for length in sorted({min(length, codes.padded(width)) for length in codes.LENGTHS}):
         coder = codes.fit_coder(units, directions, length)
         own = coder.encode(sample)[0]
         if not tried:
