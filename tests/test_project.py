@@ -42,3 +42,15 @@ def test_the_manual_names_every_warning():
 
 def test_the_example_job_file_is_valid():
     assert make_job(ROOT / "jobs/example.toml", {}).gap.days == 7
+
+
+def test_the_manuals_links_lead_somewhere():
+    links = [
+        (page.parent / name, anchor)
+        for page in [ROOT / "README.md", *ROOT.glob("docs/*")]
+        for name, anchor in re.findall(r"\]\(([\w/]+\.md)#?([\w-]*)\)", page.read_text())
+    ]
+    assert links
+    for page, anchor in links:
+        headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
+        assert anchor in {"", *(heading.lower().replace(" ", "-") for heading in headings)}
