@@ -14,7 +14,7 @@ from kinsplit.forecast import Forecast
 from kinsplit.reading import corpus as corpus_module
 from kinsplit.reading.corpus import Corpus, Shard
 from kinsplit.runtime import store
-from kinsplit.runtime.cluster import IDLE_WORKER_BYTES, Size
+from kinsplit.runtime.cluster import IDLE_WORKER_BYTES, LOOPBACK_ONLY, Size
 from kinsplit.runtime.tasks import PREFIXES, Stage
 from kinsplit.tuning import Tuning
 from tests import corpora
@@ -127,15 +127,7 @@ def test_the_plan_is_within_a_factor_of_two_of_a_counted_run(counts, tmp_path, t
     settings = {"label": "label", "group_by": ["album"], "half_width": 0.05}
     own = Job(**corpus.settings, **settings, output=tmp_path / "out")
     with Client(
-        processes=False,
-        n_workers=1,
-        threads_per_worker=1,
-        set_as_default=False,
-        host="127.0.0.1",
-        protocol="tcp://",
-        dashboard_address=None,
-        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-        worker_dashboard_address="127.0.0.1:0",
+        processes=False, n_workers=1, threads_per_worker=1, set_as_default=False, **LOOPBACK_ONLY
     ) as client:
         plan = run_job(own, client, tuning).plan
     counted = sum(counts, Counter())

@@ -125,6 +125,7 @@ class Forecast:
         vectors = Vectors([], corpus.width, corpus.vector_dtype)
 
         self._on_blocks("rows/scan", 4, 0, 0.7e-6)
+        self._lasting += rows * _ROW_SCRATCH_BYTES
         self._reads_input(self._pieces * _PARQUET_READS, max(0, corpus.bytes - self._vector_bytes))
         self._by_hash("rows/check-ids", rows)
         if keyed:
@@ -141,10 +142,6 @@ class Forecast:
                 self._seal(vectors, fitted, _RESEALED_ROWS if turn else max(1, sealed))
         self._publish(keyed, links)
 
-        lasting = self._lasting + rows * (
-            _ROW_SCRATCH_BYTES + (fitted.code_length if fitted else 0)
-        )
-        lasting += self._vector_bytes * bool(job.embedding_column)
         loaded = _PEAK_FACTOR * max(step.load for step in self.steps)
         return Plan(
             blocks=self._blocks,
@@ -153,7 +150,7 @@ class Forecast:
             search_comparisons=comparisons,
             seal_comparisons=sealed * rows,
             read_bytes=sum(step.input_bytes for step in self.steps),
-            scratch_bytes=int(lasting + max(self._passing.values())),
+            scratch_bytes=int(self._lasting + max(self._passing.values())),
             tasks=sum(step.tasks for step in self.steps),
             objects=sum(step.writes for step in self.steps),
             requests=sum(step.writes + step.reads + step.input_reads for step in self.steps),
@@ -263,6 +260,7 @@ class Forecast:
         fitted = fit.Fit("", "", cells, reach, per_row, length, 0, 0)
         if self.job.embedding_column:
             self._on_blocks("vectors/copy", 1, 3, width * _ENCODED_VALUE)
+            self._lasting += self._vector_bytes
         part, sampled = fit.sample_rows(rows, width, tuning)
         self._lasting += self._vector_bytes * sampled // rows
         self._on_blocks("fit/sample", 1, 1, 0.05e-6)
@@ -277,6 +275,7 @@ class Forecast:
         offered = parents + _OFFERED_PARENTS * cells / parents if has_levels else cells
         seconds = rows * (width * _ENCODED_VALUE + offered * _CENTROID)
         self._add("search/route", self._blocks, 2 * chunks, 2, block_bytes / chunks, seconds)
+        self._lasting += rows * length
         self._reads_input(self._blocks * (chunks - 1) + self._pieces, self._vector_bytes)
         comparisons = int((per_row * rows) ** 2 / (2 * cells) * (_SKEW if cells > 1 else 1))
         seconds = self._compare(comparisons, _NEAR_COMPARISON) + rows * per_row * 2 * _RECORD

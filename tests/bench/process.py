@@ -23,7 +23,6 @@ class Run(NamedTuple):
     worker_bytes: int
     scratch_bytes: int
     report: Report
-    log: str
 
 
 def _bytes_under(folder):
@@ -62,6 +61,4 @@ def run(output, *flags):
         raise RuntimeError(log.read_text())
     report = Report.model_validate_json((output / "report.json").read_text())
     own = memory.pop(client.pid)
-    return Run(
-        seconds, sum(cpu.values()), own, max(memory.values()), scratch, report, log.read_text()
-    )
+    return Run(seconds, sum(cpu.values()), own, max(memory.values()), scratch, report)

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import dask
@@ -24,6 +24,14 @@ IDLE_WORKER_BYTES = 300 * 2**20
 #: Sorting and converting records takes several times their size, and Dask pauses at 80%.
 _OVERHEAD = 10
 _TASK_BYTES = (8 * 2**20, 256 * 2**20)
+#: The arguments that keep every listener of a `LocalCluster` on loopback.
+LOOPBACK_ONLY: dict[str, Any] = {
+    "host": "127.0.0.1",
+    "protocol": "tcp://",
+    "dashboard_address": None,
+    "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+    "worker_dashboard_address": "127.0.0.1:0",
+}
 
 
 class Size(NamedTuple):
@@ -74,12 +82,8 @@ def local_client(workers: int | None = None, worker_bytes: int | None = None) ->
                 threads_per_worker=1,
                 processes=True,
                 memory_limit=worker_bytes,
-                host="127.0.0.1",
-                protocol="tcp://",
-                dashboard_address=None,
-                scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-                worker_dashboard_address="127.0.0.1:0",
                 silence_logs=logging.ERROR,
+                **LOOPBACK_ONLY,
             )
             client = stack.enter_context(Client(stack.enter_context(cluster), set_as_default=False))
         yield client
