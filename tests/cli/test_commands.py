@@ -45,7 +45,7 @@ def test_the_demo_shows_leaks_and_a_command_that_works(tmp_path):
     assert int(re.search(r"a random split +([\d,]+)", demo.stdout)[1].replace(",", "")) > 500
     assert re.search(r"this split +0 of", demo.stdout)
     assert "Warning" not in demo.stdout
-    assert all(re.match(r"\d{4}-\S+ [a-z]+: ", line) for line in demo.stderr.splitlines())
+    assert re.sub(r"(?m)^\d{4}-\S+ [a-z]+: .*\n", "", demo.stderr) == ""
     command = demo.stdout.partition("  kinsplit ")[2].replace("\\\n", "")
     again = kinsplit(*shlex.split(command))
     assert again.returncode == 0

@@ -1,4 +1,5 @@
 import os
+import time
 
 import psutil
 
@@ -30,3 +31,10 @@ def test_a_client_or_scheduler_is_used_and_left_running(client, tmp_path):
     second = run(Job(**settings, output=tmp_path / "second", scheduler=client.scheduler.address))
     assert first.sizes == second.sizes
     assert client.submit(sum, [1, 2]).result() == 3
+
+
+def test_a_heartbeat_cut_off_by_the_shutdown_prints_nothing(monkeypatch, capfd):
+    monkeypatch.setattr("distributed.scheduler.heartbeat_interval", lambda workers: 0.001)
+    with local_client(2):
+        time.sleep(1)
+    assert capfd.readouterr().err == ""

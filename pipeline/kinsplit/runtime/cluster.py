@@ -82,7 +82,9 @@ def local_client(workers: int | None = None, worker_bytes: int | None = None) ->
                 threads_per_worker=1,
                 processes=True,
                 memory_limit=worker_bytes,
-                silence_logs=logging.ERROR,
+                # Failures reach the caller as exceptions. What Dask logs as an error besides is
+                # noise, such as a heartbeat that the shutdown cut off.
+                silence_logs=logging.CRITICAL,
                 **LOOPBACK_ONLY,
             )
             client = stack.enter_context(Client(stack.enter_context(cluster), set_as_default=False))
