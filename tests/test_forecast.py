@@ -4,15 +4,14 @@ from collections import Counter
 from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
 import pytest
 from distributed import Client
 
 from kinsplit import Job, SettingsError, forecast
 from kinsplit.driver import run_job
 from kinsplit.forecast import Forecast
-from kinsplit.reading import corpus as corpus_module
-from kinsplit.reading.corpus import Corpus, Shard
+from kinsplit.reading.corpus import Corpus, Embeddings
+from kinsplit.reading.shards import Shard, Table, usual_block_rows
 from kinsplit.runtime import store
 from kinsplit.runtime.cluster import IDLE_WORKER_BYTES, LOOPBACK_ONLY, Size
 from kinsplit.runtime.tasks import PREFIXES, Stage
@@ -29,11 +28,12 @@ REQUEST_S, SCHEDULING_S = 0.01, 0.001
 BYTE_S = 8e-9
 
 
-def huge(rows, shards, width=768):
+def huge(rows, shards, width=768, joined=False):
     each = rows // shards
-    listed = [Shard(f"{n}.parquet", f"s3://b/{n}", each, [0, each], None) for n in range(shards)]
-    block_rows = corpus_module._block_rows(rows)
-    return Corpus(listed, 2 * rows * width, block_rows, pa.int64(), None, [], width, "<f2")
+    listed = [Shard(f"{n}.parquet", f"s3://b/{n}", [0, each], None) for n in range(shards)]
+    table = Table(listed, usual_block_rows(rows))
+    vectors = Embeddings(width, "<f2", [], *(["a column", (table, "ids")] * joined))
+    return Corpus(listed, table.block_rows, 2 * rows * width, None, [table] * joined, vectors)
 
 
 def job(**settings):
@@ -47,10 +47,10 @@ def steps_and_plan(corpus, **settings):
     return model.steps, model.plan(), budget
 
 
-@pytest.mark.parametrize("settings", [{}, {"time": "taken"}])
-def test_five_billion_rows_fit_the_workers_the_scheduler_and_the_store(settings):
-    steps, plan, budget = steps_and_plan(huge(5 * 10**9, 5000), **settings)
-    assert plan.tasks < 10**6
+@pytest.mark.parametrize(("settings", "joined"), [({}, 0), ({"time": "taken"}, 0), ({}, 1)])
+def test_five_billion_rows_fit_the_workers_the_scheduler_and_the_store(settings, joined):
+    steps, plan, budget = steps_and_plan(huge(5 * 10**9, 5000, joined=joined), **settings)
+    assert plan.tasks < 10**6 * (1 + joined)
     assert plan.worker_bytes < 0.8 * WORKER_BYTES
     for step in steps:
         assert step.load <= min(budget.task_bytes, S3_OBJECT_BYTES), step

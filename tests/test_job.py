@@ -18,6 +18,9 @@ TIMED = {"time": "t"}
         ("test_size", "5000", 5000),
         ("test_size", "0.2", 0.2),
         ("test_size", 1, 1),
+        ("derive", {"day": "t::date"}, ("day=t::date",)),
+        ("derive", " same = a = b ", ("same=a = b",)),
+        ("missing", [-1, "unknown"], ("-1", "unknown")),
         ("gap", "7d", timedelta(days=7)),
         ("gap", "1.5 H", timedelta(minutes=90)),
         ("worker_memory", "2GiB", 2**31),
@@ -41,7 +44,18 @@ def test_values_as_people_type_them(name, given, value):
         ({"threshold": 0.9}, "--threshold needs --embeddings"),
         ({"embeddings": "e", "threshold": "90"}, "--threshold '90': .*equal to 1"),
         ({"embeddings": "e", "threshold": "nan"}, "--threshold 'nan'"),
-        ({"embeddings": "e", "embedding_column": "c"}, "--embedding-column conflict"),
+        ({"embedding_id": "k"}, "--embedding-id needs --embeddings and --embedding-column"),
+        ({"join": "t.csv"}, "--join needs --join-on"),
+        ({"join": ["a", "b", "c"], "join_on": ["x", "y"]}, "once for each --join"),
+        ({"derive": "lower(name)"}, "give a column's name, ="),
+        ({"derive": "a >= b"}, "give a column's name, ="),
+        ({"derive": ["a=1", "A=2"]}, "another name"),
+        ({"encoding": "klingon"}, "--encoding 'klingon'"),
+        ({"encoding": "base64"}, "--encoding 'base64'"),
+        ({"time_zone": "europe/paris"}, "Did you mean 'Europe/Paris'"),
+        ({"time_zone": "localtime"}, "IANA"),
+        ({"time_format": "s"}, "--time-format needs --time"),
+        ({**TIMED, "time_format": "dd/mm/yyyy"}, "a pattern with a year"),
         ({"test_size": "20%"}, "--test-size '20%': give whole rows"),
         ({"test_size": 1.0}, "--test-size"),
         ({"test_size": True}, "--test-size"),
@@ -63,6 +77,11 @@ def test_values_as_people_type_them(name, given, value):
 def test_a_bad_setting_is_named(settings, message):
     with pytest.raises(SettingsError, match=message):
         Job(**BASE | settings)
+
+
+def test_a_cutoff_without_a_zone_is_in_the_jobs():
+    job = Job(**BASE, **TIMED, test_from="2024-03-01", time_zone="Asia/Tokyo")
+    assert job.test_from == datetime(2024, 2, 29, 15, tzinfo=UTC)
 
 
 def test_the_settings_in_a_report_make_the_same_job():

@@ -10,7 +10,7 @@ from kinsplit.job import flag
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "pipeline/kinsplit"
 LAYERS = ["kernel", "runtime", "reading", "groups", "search", "assignment", "seal", "output"]
-LAYERS += ["forecast", "driver", "cli"]
+LAYERS += ["forecast", "linking", "driver", "cli"]
 
 
 def layer(name):
@@ -34,7 +34,7 @@ def test_the_manual_names_every_setting_and_no_other():
 
 
 def test_the_manual_names_every_warning():
-    codes = re.findall(r'code="(\w+)"', (PACKAGE / "output/notices.py").read_text())
+    codes = re.findall(r'code="(\w+)"', "".join(map(Path.read_text, PACKAGE.glob("output/*.py"))))
     listed = (ROOT / "docs/output.md").read_text().partition("## Warnings")[2]
     assert codes
     assert not [code for code in codes if f"`{code}`" not in listed]
@@ -53,4 +53,4 @@ def test_the_manuals_links_lead_somewhere():
     assert links
     for page, anchor in links:
         headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
-        assert anchor in {"", *(heading.lower().replace(" ", "-") for heading in headings)}
+        assert anchor in {"", *(re.sub(",? ", "-", heading.lower()) for heading in headings)}

@@ -46,6 +46,14 @@ def run_heads(*columns: Array) -> Ints:
     return np.maximum.accumulate(np.where(begins, np.arange(len(begins)), 0))
 
 
+def first_equal(*columns: Array) -> Ints:
+    """For each row, the index of the first with the same values, in columns of any order."""
+    order = np.lexsort(columns)
+    first = np.empty(len(order), np.int64)
+    first[order] = order[run_heads(*(column[order] for column in columns))]
+    return first
+
+
 def rank_within(*columns: Array) -> Ints:
     """How many earlier rows have the same values as each row, in columns of any order."""
     order = np.lexsort(columns)

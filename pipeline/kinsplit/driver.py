@@ -16,27 +16,22 @@ from kinsplit.errors import (
     SettingsError,
     UnsplittableError,
 )
-from kinsplit.groups.keys import link_keys
-from kinsplit.groups.members import Source
 from kinsplit.job import Job
+from kinsplit.linking import link
 from kinsplit.output import claim as claims
-from kinsplit.output import figures, notices
+from kinsplit.output import figures, input_notices, notices
 from kinsplit.output.claim import Claim
 from kinsplit.output.stage import publish
-from kinsplit.reading import vectors
-from kinsplit.reading.corpus import Corpus, read_corpus
-from kinsplit.reading.listing import Listing, list_corpus
-from kinsplit.reading.rows import read_rows
+from kinsplit.reading import copies
+from kinsplit.reading.corpus import Corpus, describe
+from kinsplit.reading.headers import read_headers
+from kinsplit.reading.listing import absolute, list_corpus
 from kinsplit.report import Report
 from kinsplit.runtime import cluster, store
-from kinsplit.runtime.exchange import Parcel
-from kinsplit.runtime.tasks import Runner, digest
+from kinsplit.runtime.cluster import Size
+from kinsplit.runtime.tasks import Runner
 from kinsplit.runtime.work import Work
 from kinsplit.seal import rounds
-from kinsplit.seal.rounds import Linked
-from kinsplit.seal.stage import Coded
-from kinsplit.search.fit import fit
-from kinsplit.search.stage import search
 from kinsplit.tuning import Tuning
 
 log = logging.getLogger("kinsplit")
@@ -54,11 +49,18 @@ def run_job(job: Job, client: Client | None = None, tuning: Tuning = _DEFAULT_TU
             log.info("plan: %s already holds this job's result", job.output)
             notices.enforce(job, finished)
             return finished
-        corpus = read_corpus(job, (held or own).listing, tuning)
-        costs = forecast.plan(job, corpus, cluster.expected_size(job, client), tuning)
-        plan = figures.planned(job, corpus, held or own, costs)
-        plan = plan.model_copy(update={"warnings": notices.skipped_files(strays)})
-        log.info("plan: %s rows in %s shards", f"{corpus.rows:,}", f"{len(corpus.shards):,}")
+        headers = read_headers(job, (held or own).listing)
+        corpus = describe(job, headers, tuning)
+
+        def planned(size: Size) -> Report:
+            plan = figures.planned(
+                job, corpus, held or own, forecast.plan(job, corpus, size, tuning)
+            )
+            return plan.model_copy(update={"warnings": input_notices.skipped_files(strays)})
+
+        plan = planned(cluster.expected_size(job, client))
+        rows = f"{'about ' * corpus.is_guess}{corpus.rows:,}"
+        log.info("plan: %s rows in %s shards", rows, f"{len(corpus.shards):,}")
         if job.dry_run:
             return plan
 
@@ -73,10 +75,13 @@ def run_job(job: Job, client: Client | None = None, tuning: Tuning = _DEFAULT_TU
             cluster.connect(job, client) as connected,
         ):
             size = cluster.size_of(connected)
-            plan = plan.model_copy(update={"plan": forecast.plan(job, corpus, size, tuning)})
             runner = Runner(connected, size.budget(tuning), work.reserve, background)
             runner.seconds["plan"] = time.perf_counter() - started
-            report = _run_stages(runner, job, tuning, corpus, claim, plan)
+            if urls := headers.text_urls:
+                key = (claim.listing, headers.request)
+                contents = runner.run("text", key, copies.copy_all, urls, headers.request)
+                corpus = describe(job, headers.copied(contents), tuning)
+            report = _run_stages(runner, job, tuning, corpus, claim, planned(size))
         work.clear()
         return report
 
@@ -86,7 +91,7 @@ def _with_absolute_urls(job: Job) -> Job:
     work = store.absolute(job.work) if job.work else f"{output}.work"
     if f"{work}/".startswith(f"{output}/"):
         raise SettingsError("--work must be outside --output, which is kept for the result.")
-    inputs = {n: tuple(map(store.absolute, getattr(job, n))) for n in ("metadata", "embeddings")}
+    inputs = {n: tuple(map(absolute, getattr(job, n))) for n in ("metadata", "embeddings", "join")}
     return job.model_copy(update={"output": output, "work": work, **inputs})
 
 
@@ -122,53 +127,29 @@ def _released_on_refusal(job: Job, work: Work) -> Iterator[None]:
         raise
 
 
-def _link(runner: Runner, job: Job, tuning: Tuning, corpus: Corpus, listing: Listing) -> Linked:
-    """Read the rows, and find the links of their keys and of their vectors."""
-    ids = digest(listing, tuning, job.id, job.positional_ids)
-    key = digest(ids, job.label, job.class_columns, job.time, job.group_by)
-    files = runner.run("rows", key, read_rows, job, corpus)
-    links = runner.run("keys", key, link_keys, files) if job.group_by else []
-    fitted, coded = None, []
-    bad_rows: list[list[Parcel]] = [[] for _ in files]
-    if job.threshold is not None:
-        embedded = digest(ids, job.embedding_column)
-        matrices = [shard.matrix for shard in corpus.shards if shard.matrix]
-        if column := job.embedding_column:
-            matrices = runner.run("vectors", embedded, vectors.copy_column, corpus, column)
-        blocks = vectors.by_block(corpus, matrices)
-        searched = digest(embedded, job.threshold, job.search_recall)
-        sample_from = list(zip(files, blocks, strict=True))
-        fitted = runner.run("fit", searched, fit, job, corpus.rows, sample_from, tuning)
-        route_from = list(zip(corpus.blocks, blocks, strict=True))
-        pairs, encoded = runner.run("search", searched, search, fitted, job.threshold, route_from)
-        coded = [Coded(own, done.codes) for own, done in zip(blocks, encoded, strict=True)]
-        bad_rows = [done.bad_rows for done in encoded]
-        links, key = links + pairs, digest(key, searched)
-    sources = [
-        Source(*own, timed=bool(job.time))
-        for own in zip(corpus.blocks, files, bad_rows, strict=True)
-    ]
-    return Linked(digest(key, job.undated), sources, links, coded, fitted)
-
-
 def _run_stages(
     runner: Runner, job: Job, tuning: Tuning, corpus: Corpus, claim: Claim, plan: Report
 ) -> Report:
-    linked = _link(runner, job, tuning, corpus, claim.listing)
-    sealed = rounds.split(runner, job, tuning, linked)
+    linked, inputs, about_rows = link(runner, job, tuning, corpus, claim.listing)
+    try:
+        sealed = rounds.split(runner, job, tuning, linked)
+    except UnsplittableError as error:
+        # A placeholder key or a wrong clock may be the cause.
+        causes = (f"Also: {own.message} {own.remedy}" for own in about_rows)
+        raise UnsplittableError("\n".join([str(error), *causes])) from None
     published = runner.run("publish", claim.token, publish, job, corpus, sealed, job.output)
 
     now, _ = list_corpus(job)
     if changed := claims.changed(claim, now):
         raise InputError(f"{changed[0]} changed during the run. Run again on stable input.")
-    report = plan.model_copy(update=figures.results(job, linked.fit, sealed, published))
+    sections = figures.results(job, linked.fit, sealed, published)
+    report = plan.model_copy(update=sections | {"inputs": plan.inputs.model_copy(update=inputs)})
     places = map(corpus.locate, published.bad_positions)
     bad_rows = [f"{shard.name}, row {row}" for shard, row in places]
-    keyed_rows = zip(*(source.files.keyed_rows for source in linked.sources), strict=True)
     warnings = [
         *plan.warnings,
-        *notices.late_shards(claims.arrived(claim, now)),
-        *notices.empty_keys(job, list(map(sum, keyed_rows))),
+        *input_notices.late_shards(claims.arrived(claim, now)),
+        *about_rows,
         *notices.notices(job, report, sealed.assignment.picks, bad_rows),
     ]
     timings = {name: round(seconds, 2) for name, seconds in runner.seconds.items()}

@@ -13,8 +13,10 @@ from kinsplit.assignment import sizing
 from kinsplit.errors import SettingsError
 from kinsplit.groups import components
 from kinsplit.job import Job
-from kinsplit.reading.corpus import Corpus
+from kinsplit.reading import matching, unpacking
+from kinsplit.reading.corpus import Corpus, Embeddings
 from kinsplit.reading.rows import HASHED
+from kinsplit.reading.shards import Table
 from kinsplit.reading.vectors import SPAN_BYTES, Vectors
 from kinsplit.report import Plan
 from kinsplit.runtime.cluster import IDLE_WORKER_BYTES, Size
@@ -58,6 +60,7 @@ _WRITTEN_BYTE, _READ_BYTE = 1.5e-9, 0.7e-9
 _ENCODED_VALUE, _CENTROID = 4.5e-9, 0.5e-9
 _NEAR_COMPARISON, _FAR_COMPARISON = 0.4e-9, 0.2e-9
 _RECORD = 0.15e-6
+_TEXT_BYTE, _UNPACKED_VALUE = 20e-9, 12e-9
 _MULTIPLIED_VALUE, _DECOMPOSED_VALUE = 0.02e-9, 0.3e-9
 #: Below a threshold of 0.9, each step of this size doubles the cost of a comparison.
 _DOUBLING_THRESHOLD = 0.07
@@ -124,9 +127,18 @@ class Forecast:
         links = min(rows, keyed / 2 + _PAIR_LINKS_PER_ROW * rows * job.has_vectors)
         vectors = Vectors([], corpus.width, corpus.vector_dtype)
 
+        if corpus.text_bytes:
+            tasks = sum(s.looks is not None for t in (corpus, *corpus.sides) for s in t.shards)
+            self._add("text/copy", max(1, tasks), 1, 0, 0, corpus.text_bytes * _TEXT_BYTE)
+            self._reads_input(tasks + corpus.text_bytes / SPAN_BYTES, corpus.text_bytes)
+            self._lasting += rows * _ROW_SCRATCH_BYTES
+        for side in corpus.sides:
+            self._match("join", side)
+            self._by_block("join/place", min(rows, side.rows * self._blocks), row_seconds=0.1e-6)
         self._on_blocks("rows/scan", 4, 0, 0.7e-6)
         self._lasting += rows * _ROW_SCRATCH_BYTES
-        self._reads_input(self._pieces * _PARQUET_READS, max(0, corpus.bytes - self._vector_bytes))
+        stored = max(0, corpus.bytes - self._vector_bytes - corpus.text_bytes)
+        self._reads_input(self._pieces * _PARQUET_READS, stored)
         self._by_hash("rows/check-ids", rows)
         if keyed:
             self._on_blocks("keys/within", 2, 1, 0.05e-6)
@@ -244,6 +256,25 @@ class Forecast:
         load = min(self.steps[-1].load, self.budget.task_bytes)
         self.steps[-1] = self.steps[-1]._replace(load=load)
 
+    def _match(self, stage: str, theirs: Table) -> None:
+        runs, rows = len(theirs.runs), self.corpus.rows
+        self._on_blocks(f"{stage}/ask", 2, _PARQUET_READS, 0.5e-6)
+        self._add(f"{stage}/offer", runs, 1, _PARQUET_READS, 0, theirs.rows * 0.5e-6)
+        self._by_hash(f"{stage}/meet", rows + theirs.rows)
+        to = Exchange(matching.MATCH, runs, self.budget.fan_out)
+        self._deliver(f"{stage}/fetch", to, min(rows, theirs.rows), self.steps[-1].tasks, 0)
+
+    def _unpack(self, embeddings: Embeddings) -> None:
+        seconds = embeddings.width * _UNPACKED_VALUE
+        self._lasting += self._vector_bytes
+        if embeddings.apart is None:
+            self._on_blocks("vectors/copy", 1, 3, seconds)
+            return
+        self._match("vectors", embeddings.apart[0])
+        to, _ = unpacking.plan_parts(self.budget, self.corpus)
+        spills = max(self.steps[-1].tasks, 2 * self._vector_bytes // self.budget.task_bytes)
+        self._deliver("vectors/place", to, self.corpus.rows, spills, seconds * self.corpus.rows)
+
     def _compare(self, comparisons: float, usual_seconds: float) -> float:
         """Their seconds. Codes reject less at a low threshold, until a product takes over."""
         assert self.job.threshold is not None
@@ -258,9 +289,8 @@ class Forecast:
         per_row = min(cells, tuning.most_cells_per_row, _CELLS_PER_ROW[has_levels])
         reach, length = Reach(0, tuning.most_cells_per_row), codes.LENGTHS[0]
         fitted = fit.Fit("", "", cells, reach, per_row, length, 0, 0)
-        if self.job.embedding_column:
-            self._on_blocks("vectors/copy", 1, 3, width * _ENCODED_VALUE)
-            self._lasting += self._vector_bytes
+        if (embeddings := self.corpus.embeddings) and unpacking.is_needed(embeddings):
+            self._unpack(embeddings)
         part, sampled = fit.sample_rows(rows, width, tuning)
         self._lasting += self._vector_bytes * sampled // rows
         self._on_blocks("fit/sample", 1, 1, 0.05e-6)

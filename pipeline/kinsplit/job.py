@@ -1,20 +1,14 @@
 """Every setting, declared once, for the flags, the job file and `Job` alike."""
 
-import difflib
-import re
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
-from os import PathLike, fspath
 from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
-    StringConstraints,
-    TypeAdapter,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -22,81 +16,44 @@ from pydantic import (
 )
 
 from kinsplit.errors import SettingsError
+from kinsplit.names import did_you_mean
+from kinsplit.setting_types import (
+    Derivations,
+    Duration,
+    Encoding,
+    JoinColumns,
+    Keys,
+    Memory,
+    Moment,
+    Name,
+    Names,
+    Size,
+    TimeFormat,
+    Url,
+    Urls,
+    Values,
+    Zone,
+)
 
-MIN_WORKER_BYTES = 512 * 2**20
-_SECONDS = {"s": 1, "min": 60, "h": 3_600, "d": 86_400, "w": 604_800}
-_BYTES = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+#: Settings that mean nothing without another.
+_NEEDS = {
+    "embedding_id": ("embeddings", "embedding_column"),
+    "join": ("join_on",),
+    "join_on": ("join",),
+}
+_NEEDS_TIME = (
+    "validation_from",
+    "test_from",
+    "gap",
+    "hold_out_old_groups",
+    "undated",
+    "time_format",
+)
 
 
 def flag(name: str) -> str:
     """The command-line spelling of a setting."""
     return "--" + name.replace("_", "-")
-
-
-def _quantity(text: str, units: Mapping[str, int], examples: str) -> float:
-    match = re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?)\s*([a-z]+)\s*", text.lower())
-    if match is None or match[2] not in units:
-        raise ValueError(f"give a number and a unit, such as {examples}")
-    return float(match[1]) * units[match[2]]
-
-
-def _duration(value: object) -> timedelta:
-    if value in (0, "0"):
-        return timedelta()
-    if isinstance(value, timedelta) or str(value).startswith("P"):
-        # A report spells its durations as ISO 8601 does.
-        seconds = TypeAdapter(timedelta).validate_python(value).total_seconds()
-    else:
-        seconds = _quantity(str(value), _SECONDS, "90s, 30min, 12h, 7d or 2w")
-    if not 0 <= seconds <= 100 * 366 * _SECONDS["d"]:
-        raise ValueError("give a duration between 0 and 100 years")
-    return timedelta(seconds=seconds)
-
-
-def _memory(value: object) -> int:
-    size = value if isinstance(value, int) else int(_quantity(str(value), _BYTES, "2GiB or 800MB"))
-    if size < MIN_WORKER_BYTES:
-        raise ValueError("a worker needs at least 512MiB")
-    return size
-
-
-def _size(value: object) -> int | float:
-    text = str(value).strip()
-    if re.fullmatch(r"\d{1,15}", text):
-        return int(text)
-    if isinstance(value, float) and 0 <= value < 1:
-        return value
-    if re.fullmatch(r"0?\.\d+", text):
-        return float(text)
-    raise ValueError("give whole rows, such as 5000, or a share below 1, such as 0.2")
-
-
-def _moment(value: object) -> datetime:
-    try:
-        moment = value if isinstance(value, datetime) else datetime.fromisoformat(str(value))
-    except ValueError:
-        raise ValueError("give an ISO time, such as 2024-03-01 or 2024-03-01T12:00+02:00") from None
-    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-
-
-def _key(value: str) -> str:
-    parts = [part.strip() for part in value.split("+")]
-    if not all(parts):
-        raise ValueError("give a column, or several joined by +, such as photographer+day")
-    return "+".join(parts)
-
-
-Name = Annotated[str, StringConstraints(min_length=1)]
-Url = Annotated[Name, BeforeValidator(lambda v: fspath(v) if isinstance(v, PathLike) else v)]
-Size = Annotated[int | float, BeforeValidator(_size)]
-Moment = Annotated[datetime, BeforeValidator(_moment)]
-_SEVERAL = (
-    BeforeValidator(lambda value: (value,) if isinstance(value, str | PathLike) else value),
-    AfterValidator(lambda values: tuple(dict.fromkeys(values))),
-)
-Urls = Annotated[tuple[Url, ...], *_SEVERAL]
-Names = Annotated[tuple[Name, ...], *_SEVERAL]
-Keys = Annotated[tuple[Annotated[str, AfterValidator(_key)], ...], *_SEVERAL]
 
 
 def _about(topic: str, metavar: str, text: str, *, changes_answer: bool = True) -> Any:
@@ -113,18 +70,41 @@ class Job(BaseModel):
     metadata: Annotated[
         Urls,
         Field(min_length=1),
-        _about("Input", "URL", "Parquet shards: a file, folder or glob, at any fsspec URL."),
+        _about("Input", "URL", "Parquet, CSV or JSON Lines: a file, folder, glob or @LIST."),
     ]
     embeddings: Annotated[
-        Urls, _about("Input", "URL", ".npy shards, paired with the metadata by name or number.")
+        Urls, _about("Input", "URL", ".npy or .npz shards, or Parquet files of ids and vectors.")
     ] = ()
     embedding_column: Annotated[
-        Name | None, _about("Input", "COLUMN", "A list column of the metadata with the vectors.")
+        Name | None, _about("Input", "NAME", "The list column, or .npz member, with the vectors.")
+    ] = None
+    embedding_id: Annotated[
+        Name | None, _about("Input", "COLUMN", "The id column of --embeddings. Default: --id.")
     ] = None
     id: Annotated[Name, _about("Input", "COLUMN", "The column of unique ids.")] = "id"
     positional_ids: Annotated[
         bool, _about("Input", "", "Use shard name and row number as the id.")
     ] = False
+    encoding: Annotated[
+        Encoding, _about("Input", "NAME", "The encoding of CSV and JSON Lines files.")
+    ] = "utf-8"
+
+    join: Annotated[
+        Urls, _about("Columns", "TABLE", "A side table, whose columns are added to the rows.")
+    ] = ()
+    join_on: Annotated[
+        JoinColumns,
+        _about("Columns", "COLUMN", "What a side table is matched on: COLUMN or OURS=THEIRS."),
+    ] = ()
+    derive: Annotated[
+        Derivations, _about("Columns", "NAME=SQL", "A new column, from a DuckDB expression.")
+    ] = ()
+    where: Annotated[
+        Names, _about("Columns", "SQL", "A condition. Rows that fail it are excluded as filtered.")
+    ] = ()
+    missing: Annotated[
+        Values, _about("Columns", "VALUE", "A value that means empty, or COLUMN=VALUE.")
+    ] = ()
 
     threshold: Annotated[
         float | None,
@@ -188,6 +168,13 @@ class Job(BaseModel):
         Name | None,
         _about("Time", "COLUMN", "The capture time: train, then validation, then test."),
     ] = None
+    time_format: Annotated[
+        TimeFormat | None,
+        _about("Time", "FORMAT", "A strptime pattern, or a number's unit: s, ms, us or ns."),
+    ] = None
+    time_zone: Annotated[
+        Zone, _about("Time", "ZONE", "The zone of times without one, such as Europe/Paris.")
+    ] = "UTC"
     validation_from: Annotated[
         Moment | None, _about("Time", "TIME", "The start of validation. Default: automatic.")
     ] = None
@@ -195,8 +182,7 @@ class Job(BaseModel):
         Moment | None, _about("Time", "TIME", "The start of test. Default: automatic.")
     ] = None
     gap: Annotated[
-        timedelta,
-        BeforeValidator(_duration),
+        Duration,
         _about("Time", "DURATION", "Time left unused before each cutoff, such as 7d."),
     ] = timedelta()
     hold_out_old_groups: Annotated[
@@ -255,7 +241,7 @@ class Job(BaseModel):
         _about("Cluster", "N", "Local workers. Default: fits the machine.", changes_answer=False),
     ] = None
     worker_memory: Annotated[
-        Annotated[int, BeforeValidator(_memory)] | None,
+        Memory | None,
         _about(
             "Cluster", "BYTES", "Memory of each local worker, such as 2GiB.", changes_answer=False
         ),
@@ -283,6 +269,17 @@ class Job(BaseModel):
         """The columns whose classes are counted: the balanced ones, then the label."""
         return tuple(dict.fromkeys([*self.balanced_columns, *filter(None, [self.label])]))
 
+    @property
+    def derived(self) -> dict[str, str]:
+        """Each derived column's expression, in the order given."""
+        return {name: sql for name, _, sql in (text.partition("=") for text in self.derive)}
+
+    @property
+    def join_columns(self) -> list[tuple[str, str]]:
+        """For each side table, the corpus's column and the table's own."""
+        given = self.join_on * len(self.join) if len(self.join_on) == 1 else self.join_on
+        return [(ours, theirs or ours) for ours, _, theirs in (on.partition("=") for on in given)]
+
     def answer_settings(self) -> dict[str, Any]:
         """The settings that change the manifests, as JSON values."""
         names = {name for name in Job.model_fields if describe(name)["changes_answer"]}
@@ -301,10 +298,19 @@ class Job(BaseModel):
             raise ValueError("give a value, not true or false")
         return value
 
+    @field_validator("validation_from", "test_from")
+    @classmethod
+    def _in_utc(cls, moment: datetime | None, info: ValidationInfo) -> datetime | None:
+        if moment is None:
+            return None
+        zone = moment.tzinfo or ZoneInfo(info.data.get("time_zone", "UTC"))
+        # Where clocks change, a local time has two meanings. The column's get the later one too.
+        return max(moment.replace(tzinfo=zone, fold=fold).astimezone(UTC) for fold in (0, 1))
+
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         for first, second in (
-            ("embeddings", "embedding_column"),
+            ("embedding_id", "positional_ids"),
             ("stratify_by", "no_stratify"),
             ("scheduler", "workers"),
             ("scheduler", "worker_memory"),
@@ -320,7 +326,12 @@ class Job(BaseModel):
         for name in ("threshold", "search_recall"):
             if self._is_set(name) and not self.has_vectors:
                 raise ValueError(f"{flag(name)} needs --embeddings or --embedding-column.")
-        for name in ("validation_from", "test_from", "gap", "hold_out_old_groups", "undated"):
+        for name, others in _NEEDS.items():
+            if self._is_set(name) and not all(map(self._is_set, others)):
+                raise ValueError(f"{flag(name)} needs {' and '.join(map(flag, others))}.")
+        if len(self.join_on) not in (1, len(self.join)):
+            raise ValueError("Give --join-on once for all side tables, or once for each --join.")
+        for name in _NEEDS_TIME:
             if self._is_set(name) and not self.time:
                 raise ValueError(f"{flag(name)} needs --time, the column of capture times.")
         for name in ("validation", "test"):
@@ -342,13 +353,6 @@ def describe(name: str) -> dict[str, Any]:
     extra = Job.model_fields[name].json_schema_extra
     assert isinstance(extra, dict)
     return extra
-
-
-def did_you_mean(word: str, known: list[str]) -> str:
-    """A sentence with the nearest of `known`, with a leading space, or nothing."""
-    folded = {name.strip().lower(): name for name in known}
-    near = difflib.get_close_matches(word.strip().lower(), folded, n=3)
-    return f" Did you mean {' or '.join(repr(folded[name]) for name in near)}?" if near else ""
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

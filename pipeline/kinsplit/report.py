@@ -12,11 +12,24 @@ class _Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow")
 
 
+class SideTable(_Section):
+    table: str
+    rows: int
+    #: The corpus's rows that got values from it, and its own rows that gave none.
+    matched_rows: int
+    unused_rows: int
+
+
 class Inputs(_Section):
     rows: int
+    #: A dry run reads only the start of large text shards.
+    rows_are_estimated: bool = False
     shards: int
     bytes: int
     dimensions: int
+    #: Of the vectors that were joined on the id, those whose id no row has.
+    unused_vectors: int | None = None
+    joins: list[SideTable] = []
 
 
 class Plan(_Section):
@@ -84,6 +97,9 @@ class Balance(_Section):
     missing_examples: dict[str, list[str | None]]
     single_group_classes: int
     single_group_examples: list[str | None]
+    #: Classes that differ from a commoner one only in letter case or spaces, with that one.
+    alike_classes: int
+    alike_examples: list[tuple[str, str]]
     #: The commonest classes.
     classes: list[ClassRows]
 

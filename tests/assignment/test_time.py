@@ -133,11 +133,9 @@ def test_the_remedies_for_groups_that_last_the_whole_period_give_a_split(split, 
     days = np.where(np.arange(4000) < sites, 0, np.arange(4000) / 10)
     corpus = corpora.write(tmp_path, site=site, taken=on_days(days))
     settings = {"time": "taken", "group_by": "site", "max_group_rows": 2000}
-    with pytest.raises(InputError, match=r"--hold-out-old-groups"):
+    with pytest.raises(InputError) as raised:
         split(corpus, **settings)
-    with pytest.raises(InputError, match=r"outside_window") as raised:
-        split(corpus, **settings, hold_out_old_groups=True)
-    share = re.search(r"with --max-excluded-share ([\d.]+),", str(raised.value))[1]
+    share = re.search(r"--hold-out-old-groups --max-excluded-share (0.\d+)", str(raised.value))[1]
     result = split(corpus, **settings, hold_out_old_groups=True, max_excluded_share=share).check()
     train, validation, test = (result.report.sizes[name] for name in reference.KEPT)
     assert train.rows > max(validation.rows, test.rows)

@@ -10,6 +10,7 @@ import pytest
 
 from kinsplit.assignment.rules import Assignment
 from kinsplit.errors import BrokenPromiseError
+from kinsplit.groups.keys import Keyed
 from kinsplit.runtime.tasks import Stage
 from kinsplit.seal import rounds
 from kinsplit.tuning import Tuning
@@ -122,12 +123,12 @@ def test_time_running_backwards_is_not_published(
 
 
 def test_groups_that_ignore_a_key_are_not_published(split, corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr("kinsplit.driver.link_keys", no_links)
+    monkeypatch.setattr("kinsplit.linking.link_keys", no_links)
     refused(split, corpus, tmp_path / "out", "key's value is in two groups")
 
 
-def no_links(stage, blocks) -> list[int]:
-    return []
+def no_links(stage, blocks, rows) -> Keyed:
+    return Keyed([], [], [])
 
 
 def test_a_pair_that_the_seal_found_must_be_in_one_group(split, corpus, tmp_path, monkeypatch):

@@ -177,11 +177,14 @@ DAMAGE = {
     ),
     "repeated id": (
         table(id=[*range(80, 159), 3]),
-        r"id 3 is in both \S*part-0.parquet, row 3, and \S*part-1.parquet, row 79",
+        r"id '3' is in both \S*part-0.parquet, row 3, and \S*part-1.parquet, row 79",
     ),
-    "one id": (table(id=[999] * 80), r"id 999 is in both \S*part-1.parquet, row 0,"),
-    "null id": (table(id=[*range(80, 159), None]), r"part-1.parquet, row 79: the id 'id' is empty"),
-    "no id": (table(ID=range(80, 160)), r"part-1.parquet has no column 'id'.*'ID'.*--positional"),
+    "one id": (table(id=[999] * 80), r"id '999' is in both \S*part-1.parquet, row 0,"),
+    "null id": (
+        table(id=[*range(80, 159), None]),
+        r"part-1.parquet, row 79: the id 'id' .* is empty",
+    ),
+    "no id": (table(uid=range(80)), r"part-1.parquet has no column 'id'.*'uid'.*--positional"),
     "list id": (table(id=[[1]] * 80), r"part-1.parquet: column 'id' \(--id\) is a list"),
 }
 
@@ -200,8 +203,8 @@ def test_bad_input_is_named_and_leaves_nothing_behind(split, tmp_path, corpus, n
     [
         ({"label": "lable"}, r"no column 'lable' \(--label\). Did you mean 'label'"),
         ({"group_by": "label+day"}, r"no column 'day' \(--group-by\)"),
-        ({"time": "label"}, r"'label' \(--time\) holds int64"),
-        ({"metadata": "/nowhere/*.parquet"}, r"--metadata /nowhere/\*.parquet: no .parquet file"),
+        ({"time": "odd", "derive": "odd=id > 5"}, r"'odd' \(--time\) holds bool"),
+        ({"metadata": "/nowhere/*.parquet"}, r"--metadata /nowhere/\*.parquet: no Parquet"),
         ({"embeddings": (), "embedding_column": "label"}, r"not lists of numbers"),
     ],
 )
@@ -215,9 +218,9 @@ def test_no_file_that_may_be_a_shard_is_passed_over_in_silence(split, corpus):
     (folder / "part-1.parquet").rename(folder / "part-1.parquet.gzip")
     (folder / "part-1_stats.json").write_text("{}")
     assert "skipped_files" not in split(corpus).check().warnings
-    (folder / "000002_0").write_bytes((folder / "part-0.parquet").read_bytes())
+    (folder / "more.pqt").write_bytes((folder / "part-0.parquet").read_bytes())
     for dry_run in (True, False):
-        assert "000002_0" in split(corpus, dry_run=dry_run).warnings["skipped_files"]
+        assert "more.pqt" in split(corpus, dry_run=dry_run).warnings["skipped_files"]
 
 
 @pytest.mark.parametrize("place", ["metadata/split", ""])

@@ -11,7 +11,6 @@ from kinsplit.reading import tags, values
 from kinsplit.reading.rows import HASHED
 
 NOON = datetime(2024, 3, 1, 12, tzinfo=UTC)
-NOON_US = int(NOON.timestamp()) * 10**6
 
 
 def test_hashes_are_md5():
@@ -36,33 +35,6 @@ def test_hashes_are_md5():
 )
 def test_a_value_has_one_spelling_in_every_type(array, spelling):
     assert values.as_bytes(array).to_pylist() == [spelling.encode()]
-
-
-@pytest.mark.parametrize(
-    "array",
-    [
-        *(pa.array([NOON, None], pa.timestamp(unit)) for unit in ("s", "ms", "us", "ns")),
-        pa.array([NOON, None], pa.timestamp("ms", "America/Lima")),
-        pa.array(["2024-03-01T12:00:00", ""]),
-        pa.array([" 2024-03-01 14:00:00+02:00 ", " "]),
-        pa.array(["2024-03-01 10:00:00 -0200", None]),
-        pa.array(["2024-03-01T12:00Z", None], pa.large_string()),
-    ],
-)
-def test_times_are_read_as_utc(array):
-    assert values.as_microseconds(array).tolist() == [NOON_US, values.UNDATED]
-
-
-def test_a_date_is_its_midnight():
-    midnight = NOON_US - 12 * 3600 * 10**6
-    assert values.as_microseconds(pa.array([NOON.date()])).tolist() == [midnight]
-
-
-@pytest.mark.parametrize("text", ["01/02/2024", "01-02-03", "2024-13-01", "infinity", "20240301"])
-def test_other_text_is_refused_not_guessed(text):
-    with pytest.raises(values.BadValueError, match=text) as raised:
-        values.as_microseconds(pa.array(["2024-03-01", text]))
-    assert raised.value.index == 1
 
 
 def test_different_ids_with_one_tag_are_moved_apart_whatever_their_order():

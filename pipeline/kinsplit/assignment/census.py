@@ -8,7 +8,7 @@ from kinsplit.arrays import Array, Floats, Ints, Records, records, run_starts
 from kinsplit.assignment.rules import Assignment, Lot
 from kinsplit.errors import InputError
 from kinsplit.groups.members import NEVER, Grouped
-from kinsplit.reading.values import UNDATED
+from kinsplit.reading.times import UNDATED
 
 MAX_CLASSES = 1_000_000
 

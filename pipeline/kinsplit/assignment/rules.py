@@ -10,14 +10,14 @@ import numpy as np
 from kinsplit.arrays import Array, Floats, Ints, Mask, find, uniform
 from kinsplit.assignment.sizing import Need
 from kinsplit.groups.members import NEVER, Members
-from kinsplit.reading.values import UNDATED
+from kinsplit.reading.times import UNDATED
 from kinsplit.runtime import exchange
 from kinsplit.runtime.exchange import Parcel
 
 SPLITS = ("train", "validation", "test", "excluded")
 TRAIN, EXCLUDED = SPLITS.index("train"), SPLITS.index("excluded")
 #: A row gets the first of these that applies.
-REASONS = ("bad_embedding", "undated", "gap", "outside_window", "unlabelled", "surplus")
+REASONS = ("filtered", "bad_embedding", "undated", "gap", "outside_window", "unlabelled", "surplus")
 
 
 class Lot(IntEnum):
@@ -147,6 +147,6 @@ class Assignment:
                 surplus |= ~held & inside & pick.window.holds(rows.group_start)
             surplus &= self.eligible(rows)
         unlabelled = (held | surplus) & ~rows.labelled
-        applies = [rows.bad, undated, gap, outside & ~surplus, unlabelled, surplus]
+        applies = [rows.filtered, rows.bad, undated, gap, outside & ~surplus, unlabelled, surplus]
         reason = np.select(applies, np.arange(len(REASONS), dtype=np.int8), np.int8(-1))
         return Verdict(np.where(reason >= 0, np.int8(EXCLUDED), group_split), reason, group_split)

@@ -127,9 +127,16 @@ def _train_rows(block: Grouped, rules: Assignment) -> int:
     return int(np.sum((rules.judge(rows).split == TRAIN) & rows.counted))
 
 
+def old_groups_remedy(excluded_share: float = 0) -> str:
+    """The flags for groups that last the whole period. They seldom exclude over 90%."""
+    return f"--hold-out-old-groups --max-excluded-share {max(excluded_share, 0.9):g}"
+
+
 def _nothing_counts(job: Job, counts: Census) -> UnsplittableError:
     if not counts.labelled_rows:
-        return UnsplittableError(f"Column {job.label!r} (--label) is empty in every row.")
+        return UnsplittableError(
+            f"Column {job.label!r} (--label) is empty in every row that counts."
+        )
     lacking = [f"a time in {job.time!r} (--time)"] * bool(job.time)
     lacking += ["a finite, non-zero vector"] * job.has_vectors
     return UnsplittableError(f"No row can be held out: each lacks {' or '.join(lacking)}.")
@@ -144,7 +151,7 @@ def _empty(
         first, last = (f"{EPOCH + time * MICROSECOND:%Y-%m-%d %H:%M}" for time in counts.times)
         cause = f"none that may be held out begins in its window (times run from {first} to {last})"
         is_tied = largest > 1 and not job.hold_out_old_groups
-        remedies += ["pass --hold-out-old-groups"] * is_tied
+        remedies += [f"pass {old_groups_remedy()}"] * is_tied
         remedies += ["move --validation-from or --test-from"] * bool(
             job.validation_from or job.test_from
         )

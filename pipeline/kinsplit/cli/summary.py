@@ -62,11 +62,12 @@ def _table(report: Report) -> list[str]:
 def _plan(report: Report) -> list[str]:
     inputs, plan = report.inputs, report.plan
     vectors = f"{inputs.dimensions:,} dimensions" if inputs.dimensions else "no vectors"
+    rows = f"about {_rough(inputs.rows)}" if inputs.rows_are_estimated else f"{inputs.rows:,}"
     lines = [
         "Dry run: the headers are in order, and nothing was written.",
         _entry(
             "Input",
-            f"{inputs.rows:,} rows in {inputs.shards:,} shards, {vectors}, {decimal(inputs.bytes)}",
+            f"{rows} rows in {inputs.shards:,} shards, {vectors}, {decimal(inputs.bytes)}",
         ),
         _entry(
             "Held out", f"about {plan.held_out_rows:,} rows; groups make the formula's sets larger"

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from kinsplit.arrays import Array, Ints, Mask, Records, records
-from kinsplit.reading.corpus import Block
 from kinsplit.reading.rows import RowFiles
-from kinsplit.reading.values import UNDATED
+from kinsplit.reading.shards import Block
+from kinsplit.reading.times import UNDATED
 from kinsplit.runtime import exchange, store
 from kinsplit.runtime.exchange import Parcel
 
@@ -29,7 +29,9 @@ class Rows:
     tag: Ints
     time: Ints
     classes: Array
+    #: False for a filtered row.
     labelled: Mask
+    filtered: Mask
     bad: Mask
     #: Rows that count towards a size: labelled, with a usable vector and a time, where asked for.
     counted: Mask
@@ -61,7 +63,8 @@ class Source(NamedTuple):
         counted = rows["labelled"] & ~bad
         if self.timed:
             counted &= rows["time"] != UNDATED
-        return Rows(rows["tag"], rows["time"], rows["classes"], rows["labelled"], bad, counted)
+        stored = {name: rows[name] for name in rows.dtype.names or ()}
+        return Rows(**stored, bad=bad, counted=counted)
 
 
 class Grouped(NamedTuple):

@@ -10,7 +10,7 @@ from kinsplit.arrays import Ints, Records, find, records, run_starts
 from kinsplit.groups import components
 from kinsplit.groups.components import ROOTED
 from kinsplit.groups.members import GROUP, GROUP_FIELDS, NEVER, Source
-from kinsplit.reading.values import UNDATED
+from kinsplit.reading.times import UNDATED
 from kinsplit.runtime import exchange, store
 from kinsplit.runtime.exchange import BUCKET, Exchange, Parcel, Spill
 from kinsplit.runtime.tasks import Stage, Task
@@ -65,7 +65,7 @@ def _alone(source: Source, step: _Step) -> Records:
         group=rows.tag,
         group_rows=1,
         group_counted=rows.counted,
-        group_start=start,
+        group_start=np.where(rows.filtered, NEVER, start),
         block=source.block.number,
     )
 

@@ -18,8 +18,8 @@ from kinsplit.groups.members import Grouped
 from kinsplit.output import check_ties, claim, manifest, tallies
 from kinsplit.output.check_ties import Sent, Ties, require
 from kinsplit.output.claim import Written
-from kinsplit.reading.corpus import Block
-from kinsplit.reading.values import UNDATED
+from kinsplit.reading.shards import Block
+from kinsplit.reading.times import UNDATED
 from kinsplit.runtime import exchange, store
 from kinsplit.runtime.exchange import Parcel
 from kinsplit.runtime.tasks import Task
@@ -71,6 +71,10 @@ def check_block(
     held = (split != TRAIN) & (split != EXCLUDED)
     require(members.counted[held].all(), f"{name} hold out a row with no label, time or vector")
     require((split[members.bad] == EXCLUDED).all(), f"{name} keep a row with a bad vector")
+    require(
+        np.array_equal(reason == REASONS.index("filtered"), members.filtered),
+        f"{name} filter other rows than --where does",
+    )
 
     # A seal under other groups than these would prove nothing about these.
     group, group_rows = table["group"].to_numpy(), table["group_rows"].to_numpy()
@@ -83,13 +87,13 @@ def check_block(
         *np.bincount(split, None, len(SPLITS)),
         *np.bincount(reason[reason >= 0], None, len(REASONS)),
     ]
-    never = ~assignment.eligible(members)
+    never = ~assignment.eligible(members) & ~members.filtered
     return Checked(
         files=files,
         rows=dict(zip((*SPLITS, *REASONS), map(int, counts), strict=True)),
         times={SPLITS[n]: (int(t.min()), int(t.max())) for n, t in enumerate(dated) if len(t)},
         never_held_out=int(never.sum()),
-        bad_positions=block.positions[members.bad][:_EXAMPLES].tolist(),
+        bad_positions=block.positions[members.bad & ~members.filtered][:_EXAMPLES].tolist(),
         tally_url=tallies.write(task.url("tally"), members, values, split, never, assignment),
         sent=check_ties.send(task, ties, rows, proof.block.source.files.keys, proof.links),
     )

@@ -10,7 +10,7 @@ from kinsplit.assignment.rules import EXCLUDED, SPLITS, TRAIN
 from kinsplit.errors import BrokenPromiseError
 from kinsplit.groups.forest import LINK
 from kinsplit.groups.keys import first_with_value
-from kinsplit.reading.rows import HASHED
+from kinsplit.reading.rows import KEYED
 from kinsplit.runtime import exchange, store
 from kinsplit.runtime.exchange import BUCKET, Exchange, Parcel, Spill
 from kinsplit.runtime.tasks import Budget, Task
@@ -96,7 +96,7 @@ def send(
     shares, sums = _by_group(shares)
     shares["rows"] = sums
 
-    keyed = exchange.load(keys, HASHED)
+    keyed = exchange.load(keys, KEYED)
     values = records(
         _VALUE,
         hash=keyed["hash"],

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from kinsplit.errors import OutputTakenError
 from kinsplit.job import flag
-from kinsplit.reading.listing import Listed, Listing
+from kinsplit.reading.listing import Listing
 from kinsplit.report import FORMAT_VERSION, Report
 from kinsplit.runtime import store
 from kinsplit.runtime.tasks import digest
@@ -71,18 +71,14 @@ def _read(model: type[Model], url: str) -> Model | None:
     return None if data is None else _parse(model, url, data)
 
 
-def _shards(listing: Listing) -> set[Listed]:
-    return {*listing.metadata, *listing.embeddings}
-
-
 def arrived(held: Claim, listing: Listing) -> list[str]:
     """The shards that are there now and were not when the claim was made."""
-    return sorted(shard.file.url for shard in _shards(listing) - _shards(held.listing))
+    return sorted(shard.file.url for shard in {*listing.shards} - {*held.listing.shards})
 
 
 def changed(held: Claim, listing: Listing) -> list[str]:
     """The claim's shards that have since been replaced or removed."""
-    return sorted(shard.file.url for shard in _shards(held.listing) - _shards(listing))
+    return sorted(shard.file.url for shard in {*held.listing.shards} - {*listing.shards})
 
 
 def _check_same_job(output: str, held: Claim, own: Claim, *, is_finished: bool) -> None:

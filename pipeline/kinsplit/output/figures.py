@@ -25,7 +25,11 @@ def planned(job: Job, corpus: Corpus, claim: Claim, plan: Plan) -> Report:
         output=job.output,
         settings=job.model_dump(mode="json", by_alias=True),
         inputs=Inputs(
-            rows=corpus.rows, shards=len(corpus.shards), bytes=corpus.bytes, dimensions=corpus.width
+            rows=corpus.rows,
+            rows_are_estimated=corpus.is_guess,
+            shards=len(corpus.shards),
+            bytes=corpus.bytes,
+            dimensions=corpus.width,
         ),
         plan=plan,
     )
@@ -90,7 +94,7 @@ def _groups(sealed: Sealed, published: Published) -> Groups:
         giants=sum(giants.values()),
         giant_rows=sum(size * count for size, count in giants.items()),
         never_held_out_rows=published.never_held_out,
-        never_held_out_share=published.never_held_out / rows,
+        never_held_out_share=published.never_held_out / (rows - published.rows["filtered"]),
     )
 
 

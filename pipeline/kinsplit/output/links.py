@@ -9,7 +9,8 @@ from pydantic import TypeAdapter
 from kinsplit.groups.forest import BY_PAIR
 from kinsplit.output import check_ties, claim, manifest
 from kinsplit.output.claim import Written
-from kinsplit.reading.corpus import Block, Corpus
+from kinsplit.reading.corpus import Corpus
+from kinsplit.reading.shards import Block
 from kinsplit.runtime import exchange, store
 from kinsplit.runtime.exchange import Parcel
 from kinsplit.runtime.tasks import Task

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 
 from kinsplit.assignment.rules import REASONS, SPLITS, Assignment
 from kinsplit.groups.members import Grouped, Members
-from kinsplit.reading.values import UNDATED
+from kinsplit.reading.times import UNDATED
 from kinsplit.runtime import store
 from kinsplit.runtime.tasks import Task
 

@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 
 from kinsplit.assignment.rules import Pick
+from kinsplit.assignment.stage import old_groups_remedy
 from kinsplit.errors import UnsplittableError
 from kinsplit.job import Job
+from kinsplit.output import input_notices
 from kinsplit.report import Balance, Notice, Report
 
 _MOST_SIZE_ERROR = 0.05
@@ -26,10 +28,8 @@ def _fewer_excluded(job: Job, reason: str) -> str:
         return "move the cutoffs later or raise --test-size and --validation-size"
     if reason == "surplus" and job.balanced_columns:
         return "pass --no-stratify or give cutoffs with --validation-from and --test-from"
-    if reason == "outside_window" and not job.hold_out_old_groups:
-        return "pass --hold-out-old-groups if groups last the whole period"
     return {
-        "bad_embedding": "embed the rows whose vectors are zero or not finite again",
+        "bad_embedding": "embed the rows whose vectors are missing, zero or not finite again",
         "undated": "pass --undated train",
         "gap": "shorten --gap",
         "outside_window": "leave out --time",
@@ -54,41 +54,6 @@ def notices(
             )
         )
     return found
-
-
-def late_shards(urls: Sequence[str]) -> list[Notice]:
-    return [
-        Notice(
-            code="late_shards",
-            message=f"{len(urls):,} files arrived after this run first began and are not in the "
-            f"split, such as {url}.",
-            remedy="Run into a new --output to include them.",
-        )
-        for url in urls[:1]
-    ]
-
-
-def skipped_files(urls: Sequence[str]) -> list[Notice]:
-    return [
-        Notice(
-            code="skipped_files",
-            message=f"{len(urls):,} files among the shards were not read, such as {url}.",
-            remedy="If they are shards, end their names with .parquet or .npy, or name each one.",
-        )
-        for url in urls[:1]
-    ]
-
-
-def empty_keys(job: Job, keyed_rows: Sequence[int]) -> list[Notice]:
-    return [
-        Notice(
-            code="empty_key",
-            message=f"The key {key!r} is empty in every row, so it ties nothing.",
-            remedy="Check --group-by.",
-        )
-        for key, rows in zip(job.group_by, keyed_rows, strict=True)
-        if not rows
-    ]
 
 
 def _sizes(job: Job, report: Report, picks: Sequence[Pick]) -> Iterator[Notice]:
@@ -228,6 +193,10 @@ def _classes(job: Job, column: str, balance: Balance) -> Iterator[Notice]:
             remedy="Compare scores class by class, or pass --no-stratify to accept the mix.",
             unmet=True,
         )
+    if balance.alike_classes:
+        yield input_notices.alike(
+            column, balance.alike_classes, balance.alike_examples, "are separate classes"
+        )
     if column == job.label and balance.single_group_classes and not job.no_stratify:
         yield Notice(
             code="single_group_classes",
@@ -250,8 +219,10 @@ def _classes(job: Job, column: str, balance: Balance) -> Iterator[Notice]:
 
 def enforce(job: Job, report: Report) -> None:
     """Raise `UnsplittableError` if the split is not one that the job accepts."""
-    excluded, rows = report.sizes["excluded"].rows, report.inputs.rows
+    filtered = report.excluded.get("filtered", 0)
+    excluded, rows = report.sizes["excluded"].rows - filtered, report.inputs.rows - filtered
     by_size = sorted(report.excluded, key=lambda reason: -report.excluded[reason])
+    by_size = [reason for reason in by_size if reason != "filtered"]
     reasons = ", ".join(f"{report.excluded[reason]:,} {reason}" for reason in by_size)
     if not report.sizes["train"].rows:
         remedy = "Move the cutoffs later, or leave out --time" if job.time else "Hold out less"
@@ -259,13 +230,18 @@ def enforce(job: Job, report: Report) -> None:
             f"The train set would be empty (excluded: {reasons or 'none'}). {remedy}."
         )
     if excluded > job.max_excluded_share * rows:
-        remedies = [_fewer_excluded(job, reason) for reason in by_size[:2]]
         enough = min(1, (100 * excluded // rows + 1) / 100)
+        remedies = ", or ".join(_fewer_excluded(job, reason) for reason in by_size[:2])
+        remedy = f"Accept it with --max-excluded-share {enough:g}, or {remedies}."
+        if by_size[0] == "outside_window" and not job.hold_out_old_groups:
+            old = (
+                "If groups last the whole period, hold out old ones too, which still excludes "
+                f"over half of the rows: pass {old_groups_remedy(enough)}."
+            )
+            remedy = old if 2 * excluded > rows else f"{remedy} {old}"
         raise UnsplittableError(
-            f"{excluded / rows:.1%} of the rows would be excluded ({reasons}), and "
-            f"--max-excluded-share is {job.max_excluded_share:g}. Accept it with "
-            f"--max-excluded-share {enough:g}, or "
-            f"{', or '.join(remedies)}."
+            f"{excluded / rows:.1%} of the rows would be excluded ({reasons}), above the limit of "
+            f"{job.max_excluded_share:.0%}. {remedy}"
         )
     unmet = [f"{notice.message} {notice.remedy}" for notice in report.warnings if notice.unmet]
     if job.strict and unmet:

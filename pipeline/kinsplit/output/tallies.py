@@ -4,10 +4,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kinsplit.arrays import Array, Mask
+from kinsplit.arrays import Array, Mask, first_equal
 from kinsplit.assignment.rules import EXCLUDED, SPLITS, Assignment
 from kinsplit.groups.members import Members
 from kinsplit.job import Job
+from kinsplit.reading.values import loosely, shown
 from kinsplit.report import Balance, ClassRows
 from kinsplit.runtime import store
 
@@ -59,7 +60,7 @@ def balances(job: Job, tally: pa.Table) -> dict[str, Balance]:
 
 
 def _names(values: pa.ChunkedArray, most: int) -> list[str | None]:
-    return [v and v.decode(errors="backslashreplace") for v in values[:most].to_pylist()]
+    return [v and shown(v) for v in values[:most].to_pylist()]
 
 
 def _balance(tally: pa.Table, stratified: bool) -> Balance:
@@ -69,7 +70,14 @@ def _balance(tally: pa.Table, stratified: bool) -> Balance:
     corpus, values = shares.pop("corpus"), tally["value"]
     missing = {name: values.filter(counts[name] == 0) for name in SPLITS if name in shares}
     single = values.filter(pc.equal(*(tally[name] for name in _EXTREMES)))
+    named = values.drop_null().combine_chunks()
+    first = first_equal(loosely(named).dictionary_encode().indices.to_numpy())
+    alike = np.flatnonzero(first != np.arange(len(first)))
     return Balance(
+        alike_classes=len(alike),
+        alike_examples=[
+            (shown(named[first[n]].as_py()), shown(named[n].as_py())) for n in alike[:_EXAMPLES]
+        ],
         stratified=stratified,
         class_count=len(tally),
         distance={name: float(np.abs(own - corpus).sum() / 2) for name, own in shares.items()},

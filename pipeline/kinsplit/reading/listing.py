@@ -1,20 +1,24 @@
-"""Finding the shards that a job names, and pairing metadata with embeddings."""
+"""Finding the shards that a job names."""
 
 import posixpath
 import re
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from kinsplit.errors import InputError
 from kinsplit.job import Job
+from kinsplit.reading import formats, snapshots
+from kinsplit.reading.formats import Format
 from kinsplit.runtime import store
 from kinsplit.runtime.store import File
 
-_PARQUET = re.compile(r"\.(parquet|parq|pq)(\.(gzip|gz|snappy|zstd?|br|lz4))?$", re.IGNORECASE)
-_NPY = re.compile(r"\.npy$", re.IGNORECASE)
 #: What corpora are known to keep beside their shards.
 _SIDECAR = re.compile(r"\.(parquet|np[yz]|tar|json|toml|md|txt|crc|jpe?g|png|webp)$", re.IGNORECASE)
+#: Hive's `000000_0`, Trino's `20240301_...` and Spark's `part-00000-....c000`.
+_BARE_NAME = re.compile(r"/(\d|part-)[^/.]*(\.c\d+)?$")
+_Choice = Callable[[File], bool]
 
 
 class Listed(NamedTuple):
@@ -27,93 +31,104 @@ class Listed(NamedTuple):
 class Listing(NamedTuple):
     metadata: list[Listed]
     embeddings: list[Listed]
+    joins: list[list[Listed]]
+
+    @property
+    def shards(self) -> list[Listed]:
+        return [shard for own in (self.metadata, self.embeddings, *self.joins) for shard in own]
+
+
+def _is_parquet(file: File) -> bool:
+    if formats.stated(file.url) or file.size < 4 or not _BARE_NAME.search(file.url):
+        return formats.stated(file.url) is Format.PARQUET
+    return store.read_ranges([(file.url, 0, 4)], np.dtype(np.uint8)).tobytes() == b"PAR1"
+
+
+def _ends_as(*kinds: Format, sidecars: bool = True) -> _Choice:
+    return lambda f: formats.stated(f.url) in kinds and (sidecars or not _SIDECAR.search(f.url))
+
+
+#: A folder's shards are the files of the first of these choices that it has any of.
+_TABLES = (
+    _is_parquet,
+    _ends_as(Format.DELIMITED, Format.JSON_LINES, sidecars=False),
+    _ends_as(Format.JSON_LINES),
+    _ends_as(Format.DELIMITED),
+)
+
+
+def absolute(url: str) -> str:
+    """An input's URL, or its list's, in one spelling."""
+    return "@" + store.absolute(url[1:]) if url.startswith("@") else store.absolute(url)
 
 
 def list_corpus(job: Job) -> tuple[Listing, list[str]]:
     """The job's shards, and the files beside them that might be shards under another name."""
     own = (f"{job.output}/", f"{job.work}/", f"{job.output}/manifest/", f"{job.output}/links/")
-    metadata, others = _list(job.metadata, "--metadata", _PARQUET, own)
-    embeddings, more = _list(job.embeddings, "--embeddings", _NPY, own)
-    taken = {shard.file for shard in (*metadata, *embeddings)}
-    strays = {file.url for file in (*others, *more) if file.size and file not in taken}
-    return Listing(metadata, embeddings), sorted(u for u in strays if not _SIDECAR.search(u))
+    seen: list[File] = []
+
+    def shards(flag: str, urls: Sequence[str], choices: Sequence[_Choice]) -> list[Listed]:
+        files: dict[str, File] = {}
+        bases = []
+        # A side table may lie among the shards.
+        others = {*job.metadata, *job.join} - {*urls}
+        for url in urls:
+            if url.startswith("@"):
+                found = snapshots.read_list(flag, url[1:])
+                bases += [file.url.rpartition("/")[0] for file in found]
+            elif single := store.stat(url):
+                found = [single]
+                bases.append(url.rpartition("/")[0])
+            else:
+                base, visible = _expand(flag, url, own)
+                visible = [file for file in visible if file.url not in others]
+                found = _choose(f"{flag} {url}", visible, choices)
+                bases.append(base)
+                seen.extend(visible)
+            files |= {file.url: file for file in found}
+        snapshots.check_count(flag, len(files))
+        return _named(files, bases)
+
+    npy, npz = _ends_as(Format.NPY), _ends_as(Format.NPZ)
+    vectors = (npz, *_TABLES[:2], npy) if job.embedding_column else (npy, npz, _is_parquet)
+    listing = Listing(
+        shards("--metadata", job.metadata, _TABLES),
+        shards("--embeddings", job.embeddings, vectors),
+        [shards("--join", [url], _TABLES) for url in job.join],
+    )
+    strays = {file.url for file in {*seen} - {shard.file for shard in listing.shards} if file.size}
+    return listing, sorted(url for url in strays if not _SIDECAR.search(url))
 
 
-def _list(
-    urls: Sequence[str], flag: str, kind: re.Pattern[str], own: tuple[str, ...]
-) -> tuple[list[Listed], list[File]]:
-    """The shards that the URLs name, in natural order, and the other files there."""
-    files: dict[str, File] = {}
-    bases, others = [], []
-    for url in urls:
-        if single := store.stat(url):
-            base, found = url.rpartition("/")[0], [single]
-        else:
-            base, visible = _expand(url)
-            # The output may be inside the input folder, or the input inside the output.
-            skipped = tuple(folder for folder in own if not f"{base}/".startswith(folder))
-            visible = [file for file in visible if not file.url.startswith(skipped)]
-            found = [file for file in visible if kind.search(file.url)]
-            others += visible
-        if not found:
-            suffix = ".npy" if kind is _NPY else ".parquet"
-            raise InputError(f"{flag} {url}: no {suffix} file is there. Check the path.")
-        files |= {file.url: file for file in found}
-        bases.append(base)
-    # Names must not change when shards are added, so they start from what the user named.
-    common = posixpath.commonprefix([f"{base.rstrip('/')}/" for base in bases]).rpartition("/")[0]
-    named = [Listed(url.removeprefix(f"{common}/"), file) for url, file in files.items()]
-    return sorted(named, key=lambda shard: (_natural(shard.name), shard.name)), others
-
-
-def _expand(url: str) -> tuple[str, list[File]]:
+def _expand(flag: str, url: str, own: tuple[str, ...]) -> tuple[str, list[File]]:
+    """The folder that a URL names or begins with, and the files there that are not `own`."""
     base, files = url, store.files_under(url)
     if not files and (magic := re.search(r"[*?\[]", url)):
         base, files = url[: magic.start()].rpartition("/")[0], store.files_matching(url)
-    # Spark and Hive keep markers, checksums and unfinished files under names like these.
-    return base, [file for file in files if not re.search(r"/[._]", file.url[len(base) :])]
+    snapshots.refuse_table_formats(flag, base, files)
+    # The output may be inside the input folder, or the input inside the output.
+    skipped = tuple(folder for folder in own if not f"{base}/".startswith(folder))
+    # Spark and Hive keep markers, checksums and unfinished files under such names.
+    hidden = re.compile(r"/(\.|_(?![^/]*=))")
+    return base, [
+        f for f in files if not (f.url.startswith(skipped) or hidden.search(f.url, len(base)))
+    ]
+
+
+def _choose(what: str, files: Sequence[File], choices: Sequence[_Choice]) -> list[File]:
+    for choice in choices:
+        if found := list(filter(choice, files)):
+            return found
+    kinds = ".npy, .npz or Parquet" if choices is not _TABLES else "Parquet, CSV or JSON Lines"
+    raise InputError(f"{what}: no {kinds} file is there. Check the path.")
+
+
+def _named(files: dict[str, File], bases: Sequence[str]) -> list[Listed]:
+    """In natural order. Names must not change when shards are added, so they start from `bases`."""
+    common = posixpath.commonprefix([f"{base.rstrip('/')}/" for base in bases]).rpartition("/")[0]
+    named = [Listed(url.removeprefix(f"{common}/"), file) for url, file in files.items()]
+    return sorted(named, key=lambda shard: (_natural(shard.name), shard.name))
 
 
 def _natural(name: str) -> list[int | str]:
     return [int(p) if n % 2 else p for n, p in enumerate(re.split(r"([0-9]+)", name))]
-
-
-def _stem(name: str) -> str:
-    return _PARQUET.sub("", _NPY.sub("", name))
-
-
-def _numbers(name: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"[0-9]+", _stem(name))))
-
-
-_PAIRINGS: tuple[Callable[[str], Hashable], ...] = (
-    _stem,
-    _numbers,
-    lambda name: _numbers(name)[-1:],
-)
-
-
-def pair(metadata: Sequence[Listed], embeddings: Sequence[Listed]) -> list[Listed]:
-    """The embedding shard of each metadata shard: by name, else by number, never by order."""
-    if len(metadata) == len(embeddings) == 1:  # noqa: SIM102
-        if not (_numbers(metadata[0].name) and _numbers(embeddings[0].name)):
-            return list(embeddings)
-    attempts = []
-    for key in _PAIRINGS:
-        left, right = (Counter(key(s.name) for s in side) for side in (metadata, embeddings))
-        alone = [
-            shard.file.url
-            for shard in (*metadata, *embeddings)
-            if (left[key(shard.name)], right[key(shard.name)]) != (1, 1)
-        ]
-        if not alone:
-            partners = {key(shard.name): shard for shard in embeddings}
-            return [partners[key(shard.name)] for shard in metadata]
-        attempts.append(alone)
-    alone = min(attempts, key=len)
-    more = f" and {len(alone) - 4:,} more" if len(alone) > 4 else ""
-    raise InputError(
-        f"No single partner for {', '.join(alone[:4])}{more}. Each metadata shard needs one "
-        "embedding shard with the same name or number. Add what is missing, or narrow "
-        "--metadata and --embeddings with a glob."
-    )

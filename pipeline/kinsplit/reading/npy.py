@@ -13,7 +13,7 @@ from kinsplit.errors import InputError
 from kinsplit.runtime import store
 from kinsplit.runtime.store import File
 
-_HEADER_BYTES = 4096
+HEADER_BYTES = 4096
 
 
 class Matrix(NamedTuple):
@@ -23,6 +23,8 @@ class Matrix(NamedTuple):
     rows: int
     width: int
     fortran: bool = False
+    #: The compressed member of an archive that holds it. It must be unpacked before it is read.
+    member: str | None = None
 
     def ranges(self, start: int, stop: int) -> list[tuple[str, int, int]]:
         """The byte ranges of rows `start` to `stop`."""
@@ -39,32 +41,41 @@ class Matrix(NamedTuple):
         return values.reshape((stop - start, self.width), order="F" if self.fortran else "C")
 
 
-def read_header(file: File) -> Matrix:
-    """The shape and type of an `.npy` shard, checked against its size."""
-    head = store.read_ranges([(file.url, 0, min(file.size, _HEADER_BYTES))], np.dtype(np.uint8))
-    stream = io.BytesIO(head.tobytes())
+def parse_header(url: str, what: str, head: bytes, size: int) -> Matrix:
+    """The matrix that begins with `head`, checked against its size. `what` names it to the user."""
+    stream = io.BytesIO(head)
     try:
         is_first_version = npy_format.read_magic(stream) == (1, 0)
         if is_first_version:
             shape, fortran, dtype = npy_format.read_array_header_1_0(stream)
         else:
             shape, fortran, dtype = npy_format.read_array_header_2_0(stream)
-    except (ValueError, TypeError, SyntaxError, TokenError, struct.error) as error:
+    except (ValueError, TypeError, SyntaxError, TokenError, RecursionError, struct.error) as error:
         raise InputError(
-            f"{file.url} is not a readable .npy file ({error}). Write it again with numpy.save."
+            f"{what} is not a readable .npy file ({error}). Write it again with numpy.save."
         ) from None
     if shape[:1] == (0,):
-        return Matrix(file.url, 0, "<f2", 0, 0)
+        return Matrix(url, 0, "<f2", 0, 0)
     if len(shape) != 2 or min(shape) < 1:
         raise InputError(
-            f"{file.url} has shape {shape}. Save one vector a row, shaped (rows, dimensions)."
+            f"{what} has shape {shape}. Save one vector a row, shaped (rows, dimensions)."
         )
     if dtype.kind not in "fiu" or dtype.itemsize > 8:
-        raise InputError(f"{file.url} holds values of type {dtype}. Save the vectors as float32.")
+        raise InputError(f"{what} holds values of type {dtype}. Save the vectors as float32.")
     expected = stream.tell() + shape[0] * shape[1] * dtype.itemsize
-    if file.size != expected:
+    if size != expected:
         raise InputError(
-            f"{file.url} has {file.size:,} bytes, but its shape {shape} needs {expected:,}. "
+            f"{what} has {size:,} bytes, but its shape {shape} needs {expected:,}. "
             "It is cut short or damaged: copy it again."
         )
-    return Matrix(file.url, stream.tell(), dtype.str, shape[0], shape[1], fortran)
+    return Matrix(url, stream.tell(), dtype.str, shape[0], shape[1], fortran)
+
+
+def read_header(file: File) -> Matrix:
+    head = store.read_ranges([(file.url, 0, min(file.size, HEADER_BYTES))], np.dtype(np.uint8))
+    return parse_header(file.url, file.url, head.tobytes(), file.size)
+
+
+def write(url: str, vectors: Array) -> Matrix:
+    store.write_array(url, vectors)
+    return Matrix(url, 0, vectors.dtype.str, *vectors.shape)

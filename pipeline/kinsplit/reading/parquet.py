@@ -1,4 +1,4 @@
-"""Parquet shards: their footers, and ranges of their rows in batches."""
+"""Parquet files: their footers, and ranges of their rows in batches."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,10 +7,14 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from kinsplit.errors import InputError
+from kinsplit.names import matching
+from kinsplit.reading import formats
 from kinsplit.runtime import store
 
+BATCH_ROWS = 65_536
 _BUFFER_BYTES = 4 * 2**20
+#: A batch's stored size. A column may hold whole images.
+_BATCH_BYTES = 16 * 2**20
 
 
 class Footer(NamedTuple):
@@ -19,25 +23,23 @@ class Footer(NamedTuple):
     bounds: list[int]
 
 
+class Batch(NamedTuple):
+    """Some rows of a shard, with each column under the name that it was asked by."""
+
+    rows: int
+    columns: dict[str, pa.Array]
+
+
 @contextmanager
 def _open(url: str) -> Iterator[pq.ParquetFile]:
-    with store.opened(url) as file:
-        try:
-            yield pq.ParquetFile(
-                file,
-                buffer_size=_BUFFER_BYTES,
-                pre_buffer=False,
-                coerce_int96_timestamp_unit="us",
-                page_checksum_verification=True,
-            )
-        except (pa.ArrowException, OSError) as error:
-            # Arrow reports damaged pages as a bare OSError. The system's own have a number.
-            if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
-                raise
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
-            raise InputError(
-                f"{url} is not a readable Parquet file ({cause}). Replace it or leave it out."
-            ) from None
+    with store.opened(url) as file, formats.damage_named(url):
+        yield pq.ParquetFile(
+            file,
+            buffer_size=_BUFFER_BYTES,
+            pre_buffer=False,
+            coerce_int96_timestamp_unit="us",
+            page_checksum_verification=True,
+        )
 
 
 def _bounds(file: pq.ParquetFile) -> list[int]:
@@ -47,25 +49,71 @@ def _bounds(file: pq.ParquetFile) -> list[int]:
     return bounds
 
 
+def _schema(file: pq.ParquetFile) -> pa.Schema:
+    """Spark's INT96 times are in UTC, and do not say so."""
+    instants = {column.path for column in file.schema if column.physical_type == "INT96"}
+    if b"ARROW:schema" in (file.metadata.metadata or {}):
+        instants = set()
+    utc = pa.timestamp("us", "UTC")
+    return pa.schema((f.name, utc if f.name in instants else f.type) for f in file.schema_arrow)
+
+
+def _nesting(kind: pa.DataType) -> int:
+    level, depth = [kind], 0
+    while level := [own.field(n).type for own in level for n in range(own.num_fields)]:
+        depth += 1
+    return depth
+
+
 def read_footer(url: str) -> Footer:
     with _open(url) as file:
-        return Footer(file.schema_arrow, _bounds(file))
+        schema, bounds = _schema(file), _bounds(file)
+        if max(map(_nesting, schema.types), default=0) > formats.MAX_NESTING:
+            raise formats.unreadable(url, f"it nests over {formats.MAX_NESTING} levels, the limit")
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        counts = ((g.num_rows, g.column(0).num_values) for g in groups if g.num_columns)
+        if bounds[-1] != file.metadata.num_rows or not all(0 <= a <= b for a, b in counts):
+            raise formats.unreadable(url, "its footer claims other rows than it holds")
+        return Footer(schema, bounds)
+
+
+def _row_bytes(file: pq.ParquetFile, groups: Sequence[int], names: Sequence[str]) -> float:
+    """The stored size of the named columns in a row, in the group whose rows are largest."""
+    own = map(file.metadata.row_group, groups)
+    group = max(own, key=lambda g: g.total_byte_size / max(1, g.num_rows))
+    starts = tuple(f"{name}." for name in names)
+    chunks = (group.column(n) for n in range(group.num_columns))
+    wanted = (c for c in chunks if f"{c.path_in_schema}.".startswith(starts))
+    return float(sum(chunk.total_uncompressed_size for chunk in wanted) / max(1, group.num_rows))
 
 
 def read_batches(
-    url: str, columns: Sequence[str], start: int, stop: int, batch_rows: int = 65_536
-) -> Iterator[pa.RecordBatch]:
-    """Rows `start` to `stop` of the named columns."""
+    url: str, names: Sequence[str], start: int, stop: int, batch_rows: int
+) -> Iterator[Batch]:
+    """Rows `start` to `stop` of those of the named columns that the file has."""
     with _open(url) as file:
-        bounds = _bounds(file)
+        schema, bounds = _schema(file), _bounds(file)
+        fields = {name: schema.field(n) for name in names for n in matching(name, schema.names)}
+        stored = list({field.name: None for field in fields.values()})
         groups = [
             n for n in range(file.num_row_groups) if bounds[n] < stop and bounds[n + 1] > start
         ]
         at = bounds[groups[0]] if groups else stop
-        for batch in file.iter_batches(batch_rows, groups, list(columns), use_threads=False):
-            if at + len(batch) > start:
-                yield batch.slice(max(0, start - at), stop - max(start, at))
+        if groups:
+            fitting = int(_BATCH_BYTES / (1 + _row_bytes(file, groups, stored)))
+            batch_rows = max(1, min(batch_rows, fitting))
+        for batch in file.iter_batches(batch_rows, groups, stored, use_threads=False):
+            first, end = max(start, at), min(stop, at + len(batch))
+            if end > first:
+                own = {name: batch[f.name].cast(f.type) for name, f in fields.items()}
+                yield Batch(end - first, {n: v[first - at : end - at] for n, v in own.items()})
             at += len(batch)
             if at >= stop:
                 return
-    raise InputError(f"{url} has fewer rows than when the run began. Run again on stable input.")
+    raise formats.unreadable(url, "it holds fewer rows than its footer claimed")
+
+
+def write(url: str, columns: dict[str, pa.ChunkedArray]) -> None:
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table(columns), sink, row_group_size=BATCH_ROWS, use_dictionary=False)
+    store.write(url, memoryview(sink.getvalue()))

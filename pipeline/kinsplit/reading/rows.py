@@ -1,34 +1,55 @@
 """The rows stage: read the metadata once, check the ids, and keep what later stages need."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kinsplit.arrays import Records, rank_within, records
+from kinsplit.arrays import Ints, Records, rank_within, records
 from kinsplit.errors import InputError
 from kinsplit.job import Job
-from kinsplit.reading import columns, parquet, tags, values
-from kinsplit.reading.corpus import Block, Corpus, Piece
+from kinsplit.reading import clocks, frames, tags, times, values
+from kinsplit.reading.clocks import Days, Doubts
+from kinsplit.reading.columns import Column
+from kinsplit.reading.corpus import Corpus
+from kinsplit.reading.frames import Frame, View
+from kinsplit.reading.recipe import Recipe
+from kinsplit.reading.shards import Block
+from kinsplit.reading.times import UNDATED, Loose
 from kinsplit.runtime import exchange, store
 from kinsplit.runtime.exchange import BUCKET, Exchange, Parcel, Spill
 from kinsplit.runtime.tasks import Stage, Task
 
-#: The hash of a row's id, or of its value for key number `key`.
-HASHED = np.dtype([("hash", np.uint64, 2), ("position", np.int64), ("key", np.int32), BUCKET])
+#: The hash of a row's id.
+HASHED = np.dtype([("hash", np.uint64, 2), ("position", np.int64), BUCKET], align=True)
+#: The hash of a value of key number `key`, a row that has it, and how many rows do. Values that
+#: differ only in letter case or spaces have the same `like`.
+KEYED = np.dtype(
+    [
+        ("hash", np.uint64, 2),
+        ("like", np.uint64),
+        ("position", np.int64),
+        ("rows", np.int64),
+        ("key", np.int32),
+        BUCKET,
+    ]
+)
 
 
 def row_dtype(class_columns: int) -> np.dtype[Any]:
-    """A row's tag and time, the hash of its class in each class column, and if it has a label."""
+    """A row's tag and time, and the hash of its class in each class column.
+
+    A filtered row is never labelled, so it counts towards no size or share.
+    """
     return np.dtype(
         [
             ("tag", np.int64),
             ("time", np.int64),
             ("classes", np.uint64, (class_columns,)),
             ("labelled", bool),
+            ("filtered", bool),
         ]
     )
 
@@ -57,75 +78,126 @@ class RowFiles(NamedTuple):
         return store.read_table(f"{self.prefix}.values")
 
 
-class Scan(NamedTuple):
+class Read(NamedTuple):
+    blocks: list[RowFiles]
+    doubts: Doubts
+
+
+class _Scan(NamedTuple):
     """What a block's task needs to know of the job and the corpus."""
 
-    job: Job
-    id_type: pa.DataType
-    label_type: pa.DataType | None
-    mixed_columns: list[str]
+    recipe: Recipe
+    time_format: str | None
+    zone: str
     ids: Exchange
+    #: The reading of loose times. None takes the first that fits the block.
+    reading: str | None = None
 
 
-def read_rows(stage: Stage, job: Job, corpus: Corpus) -> list[RowFiles]:
-    """Each block's files. Raises `InputError` on a missing or repeated id, or a bad time."""
+class _Scanned(NamedTuple):
+    files: RowFiles
+    ids: list[Spill]
+    kept_rows: int
+    loose: Loose | None
+
+
+def read_rows(stage: Stage, job: Job, corpus: Corpus, joined: Sequence[Sequence[str]]) -> Read:
+    """Raises `InputError` on a missing or repeated id, or a time that is bad or ambiguous."""
     budget = stage.budget
     ids = Exchange(HASHED, budget.parts(corpus.rows * HASHED.itemsize), budget.fan_out)
-    scan = Scan(job, corpus.id_type, corpus.label_type, corpus.mixed_columns, ids)
-    scanned = stage.map("scan", _scan, [(block, scan) for block in corpus.blocks])
-    files = [own for own, _ in scanned]
-    buckets = ids.deliver(stage, "ids", exchange.flatten(spills for _, spills in scanned))
+    scan = _Scan(corpus.recipe, job.time_format, job.time_zone, ids)
+    blocks = list(zip(corpus.blocks, joined, strict=True))
+    scanned = stage.map("scan", _scan, [(*block, scan) for block in blocks])
+    if not sum(own.kept_rows for own in scanned):
+        raise InputError(f"No row passes --where {' and '.join(map(repr, job.where))}.")
+    if loose := {n: own.loose for n, own in enumerate(scanned) if own.loose}:
+        scan = scan._replace(reading=_one_reading(job, corpus, list(loose.values())))
+        again = [n for n, own in loose.items() if own.readings[0] != scan.reading]
+        rescanned = stage.map("rescan", _scan, [(*blocks[n], scan) for n in again])
+        for n, own in zip(again, rescanned, strict=True):
+            scanned[n] = own
+
+    files = [own.files for own in scanned]
+    buckets = ids.deliver(stage, "ids", exchange.flatten(own.ids for own in scanned))
     for repeats, moved in stage.map("check-ids", _check_ids, [(own,) for own in buckets]):
         if repeats:
-            raise _repeated_id(job, corpus, repeats[0])
+            raise _repeated_id(corpus, joined, repeats[0])
         for position, tag in moved:
             block, row = divmod(position, corpus.block_rows)
             files[block].moved_tags.append((row, tag))
-    return files
+    if not job.time:
+        return Read(files, Doubts())
+    days = stage.fold("days", _days, [(own, job.time_zone) for own in files], clocks.combine)
+    return Read(files, clocks.doubts(days))
 
 
-@contextmanager
-def _naming(piece: Piece, column: str | None, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except values.BadValueError as error:
-        place = f"{piece.url}, row {piece.start + error.index}, column {column!r}"
-        raise InputError(f"{place}: {error}. {remedy}.") from None
+def example(
+    corpus: Corpus, joined: Sequence[Sequence[str]], view: View, position: int
+) -> tuple[Block, View, Sequence[str], int]:
+    """The arguments with which `frames.spell_row` reads one row."""
+    block, row = divmod(position, corpus.block_rows)
+    if joined[block]:
+        return corpus.blocks[block], view, joined[block], row
+    return corpus.span(position, position + 1), view, (), 0
 
 
-def _read_piece(piece: Piece, scan: Scan) -> pa.Table:
-    """The piece's values, in types that are the same for every shard."""
-    job = scan.job
-    names = list(dict.fromkeys(name for _, name in columns.wanted(job)))
-    raw = {}
-    if names:
-        batches = list(parquet.read_batches(piece.url, names, piece.start, piece.stop))
-        raw = {name: pa.concat_arrays([values.plain(b[name]) for b in batches]) for name in names}
-    for name in scan.mixed_columns:
-        with _naming(piece, name, "Store the column in one type in all shards"):
-            values.check_unrounded(raw[name])
-    if job.positional_ids:
-        numbers = pa.array(np.arange(piece.start, piece.stop)).cast(pa.string())
-        ids = pc.binary_join_element_wise(piece.name, numbers, ":")
+def _one_reading(job: Job, corpus: Corpus, found: list[Loose]) -> str:
+    readings = [] if job.time_format else list(times.READINGS)
+    for own in found:
+        readings = [reading for reading in readings if reading in own.readings]
+        if not readings:
+            break
+    if len(readings) == 1:
+        return readings[0]
+    own = found[0] if readings else own
+    if job.time_format:
+        problem = f"does not fit --time-format {job.time_format!r}. Correct it, or pass --missing"
+    elif readings:
+        problem = f"can be read as {' or as '.join(readings)}. {times.advice(own.example)}"
     else:
-        ids = raw[job.id]
-    spelled_ids = values.as_bytes(ids)
-    if spelled_ids.null_count:
-        row = piece.start + pc.index(spelled_ids.is_null(), True).as_py()
+        problem = f"is not a time, or not in the form of the others. {times.advice(own.example)}"
+    place = f"{corpus.place(own.position)}, column {job.time!r} (--time)"
+    raise InputError(f"{place}: {own.example!r} {problem}.")
+
+
+def _days(files: RowFiles, zone: str) -> Days:
+    rows = files.load()
+    dated = rows["time"][~rows["filtered"] & (rows["time"] != UNDATED)]
+    return clocks.count(times.local_days(dated, zone))
+
+
+def _ids(frame: Frame, column: Column | None) -> tuple[pa.Array, pa.Array]:
+    """The ids, and their spellings."""
+    if column is None:
+        numbers = pa.array(np.arange(frame.start, frame.start + frame.rows)).cast(pa.string())
+        ids = pc.binary_join_element_wise(frame.piece.name, numbers, ":")
+        return ids, values.as_bytes(ids)
+    spelled = frame.spelled(column)
+    if spelled.null_count:
+        row = frame.start + pc.index(spelled.is_null(), True).as_py()
         raise InputError(
-            f"{piece.url}, row {row}: the id {job.id!r} is empty. "
+            f"{frame.piece.url}, row {row}: the id {column.what} is empty. "
             "Fill it in, name another column with --id, or pass --positional-ids."
         )
-    table = {"id": _convert(ids, spelled_ids, scan.id_type), "id_spelled": spelled_ids}
-    for number, name in enumerate(job.class_columns):
-        table[f"class_{number}"] = spelled = values.as_bytes(raw[name])
-        if name == job.label:
-            table["label"] = _convert(raw[name], spelled, scan.label_type)
-    for number, key in enumerate(job.group_by):
-        parts = [values.as_bytes(raw[name]) for name in columns.key_parts(key)]
-        table[f"key_{number}"] = values.joined(parts)
-    with _naming(piece, job.time, "Correct the time, or make it null"):
-        table["time"] = values.as_microseconds(raw[job.time] if job.time else pa.nulls(len(ids)))
+    return frame.cells(column), spelled
+
+
+def _read_frame(frame: Frame, scan: _Scan) -> pa.Table:
+    """The frame's values, in types that are the same for every shard."""
+    recipe = scan.recipe
+    ids, spelled = _ids(frame, recipe.id)
+    table = {"id": _convert(ids, spelled, recipe.id_type), "id_spelled": spelled}
+    table["kept"] = frame.kept
+    for number, column in enumerate(recipe.classes):
+        table[f"class_{number}"] = spelled = frame.spelled(column)
+        if column is recipe.label:
+            table["label"] = _convert(frame.cells(column), spelled, recipe.label_type)
+    for number, key in enumerate(recipe.keys):
+        table |= {f"key_{number}_{n}": frame.spelled(part) for n, part in enumerate(key)}
+    if recipe.time:
+        table["time"], table["loose"] = times.read(
+            frame.cells(recipe.time), scan.time_format, scan.zone
+        )
     return pa.table(table)
 
 
@@ -137,21 +209,54 @@ def _convert(raw: pa.Array, spelled: pa.Array, kind: pa.DataType) -> pa.Array:
     return pc.if_else(spelled.is_valid(), converted, None) if spelled.null_count else converted
 
 
-def _scan(task: Task, block: Block, scan: Scan) -> tuple[RowFiles, list[Spill]]:
-    job = scan.job
-    table = pa.concat_tables(_read_piece(piece, scan) for piece in block.pieces)
+def _times(table: pa.Table, block: Block, scan: _Scan) -> tuple[Ints, Loose | None]:
+    if not scan.recipe.time:
+        return np.full(len(table), UNDATED), None
+    own, loose = table["time"].to_numpy().copy(), None
+    # A filtered row's time decides nothing, so it need not be readable.
+    rows = np.flatnonzero(pc.and_(table["loose"].is_valid(), table["kept"]))
+    if len(rows):
+        text = table["loose"].take(rows).combine_chunks()
+        own[rows], loose = times.read_loose(text, block.start + rows, scan.reading, scan.zone)
+    if days := clocks.days_among(scan.recipe.time.missing):
+        rows = np.flatnonzero(own != UNDATED)
+        own[rows[np.isin(times.local_days(own[rows], scan.zone), days)]] = UNDATED
+    return own, loose
+
+
+def _keyed(block: Block, number: int, parts: list[pa.Array]) -> Records:
+    coded = values.joined(parts).dictionary_encode()
+    rows = np.flatnonzero(coded.is_valid())
+    index, hashes = coded.indices.drop_null().to_numpy(), values.hash128(coded.dictionary)
+    examples = np.empty(len(hashes), np.int64)
+    examples[index] = rows
+    loose = values.joined([values.loosely(part.take(examples)) for part in parts])
+    like, differs = hashes[:, 0].copy(), pc.not_equal(loose, coded.dictionary)
+    like[np.flatnonzero(differs)] = values.hash128(loose.filter(differs))[:, 0]
+    position = block.start + rows
+    return records(
+        KEYED, position=position, hash=hashes[index], like=like[index], rows=1, key=number
+    )
+
+
+def _scan(task: Task, block: Block, joined: Sequence[str], scan: _Scan) -> _Scanned:
+    recipe = scan.recipe
+    view = View(recipe.columns, recipe.where)
+    table = pa.concat_tables(_read_frame(own, scan) for own in frames.frames(block, view, joined))
 
     def column(name: str) -> pa.Array:
         return table[name].combine_chunks()
 
-    hashes = values.hash128(column("id_spelled"))
+    hashes, kept = values.hash128(column("id_spelled")), table["kept"].to_numpy()
+    own_times, loose = _times(table, block, scan)
     rows = records(
-        row_dtype(len(job.class_columns)),
+        row_dtype(len(recipe.classes)),
         tag=tags.tags_of(hashes),
-        time=table["time"].to_numpy(),
-        labelled=table["label"].is_valid().to_numpy() if job.label else True,
+        time=own_times,
+        labelled=kept & table["label"].is_valid().to_numpy() if recipe.label else kept,
+        filtered=~kept,
     )
-    class_names = [f"class_{number}" for number in range(len(job.class_columns))]
+    class_names = [f"class_{number}" for number in range(len(recipe.classes))]
     for number, name in enumerate(class_names):
         coded = column(name).dictionary_encode(null_encoding="encode")
         # Adding the number keeps the equal values of two columns apart.
@@ -159,16 +264,12 @@ def _scan(task: Task, block: Block, scan: Scan) -> tuple[RowFiles, list[Spill]]:
         rows["classes"][:, number] = class_hashes[coded.indices.to_numpy()]
     store.write_array(task.url("rows"), rows)
 
-    kept = table.select(["id", *(["label"] if job.label else []), *class_names])
-    store.write_table(task.url("values"), kept)
+    shown = table.select(["id", *(["label"] if recipe.label else []), *class_names])
+    store.write_table(task.url("values"), shown.combine_chunks())
 
     keys, keyed_rows = [], []
-    for number in range(len(job.group_by)):
-        spelled = column(f"key_{number}")
-        positions = block.positions[spelled.is_valid().to_numpy(zero_copy_only=False)]
-        keyed = records(
-            HASHED, position=positions, hash=values.hash128(spelled.drop_null()), key=number
-        )
+    for number, key in enumerate(recipe.keys):
+        keyed = _keyed(block, number, [column(f"key_{number}_{n}") for n in range(len(key))])
         keys += exchange.put(task.url(f"key{number}"), keyed)
         keyed_rows.append(len(keyed))
 
@@ -179,7 +280,7 @@ def _scan(task: Task, block: Block, scan: Scan) -> tuple[RowFiles, list[Spill]]:
     if (ordered[2:] == ordered[:-2]).any():
         sent = sent[rank_within(hashes[:, 0], hashes[:, 1]) < 2]
     files = RowFiles(task.prefix, len(class_names), keys, keyed_rows, [])
-    return files, scan.ids.send(task.url("ids"), sent)
+    return _Scanned(files, scan.ids.send(task.url("ids"), sent), int(kept.sum()), loose)
 
 
 def _check_ids(
@@ -188,11 +289,13 @@ def _check_ids(
     return tags.settle(exchange.load(parcels, HASHED))
 
 
-def _repeated_id(job: Job, corpus: Corpus, positions: tuple[int, int]) -> InputError:
-    (first, first_row), (second, second_row) = map(corpus.locate, positions)
-    [batch] = parquet.read_batches(first.url, [job.id], first_row, first_row + 1)
+def _repeated_id(
+    corpus: Corpus, joined: Sequence[Sequence[str]], positions: tuple[int, int]
+) -> InputError:
+    assert corpus.recipe.id is not None
+    view = View([corpus.recipe.id], corpus.recipe.where)
+    [value] = frames.spell_row(*example(corpus, joined, view, positions[0]))
     return InputError(
-        f"The id {batch[0][0].as_py()!r} is in both {first.url}, row {first_row}, and "
-        f"{second.url}, row {second_row}. Remove the repeat, name a unique column with --id, or "
-        "pass --positional-ids."
+        f"The id {value!r} is in both {', and '.join(map(corpus.place, positions))}. Remove the "
+        "repeat, name a unique column with --id, or pass --positional-ids."
     )

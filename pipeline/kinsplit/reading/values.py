@@ -1,19 +1,13 @@
-"""Column values as text, 128-bit hashes and times, the same whatever type a shard stores."""
+"""Column values as text and 128-bit hashes, the same whatever type a shard stores."""
 
 from collections.abc import Sequence
-from functools import cache
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kinsplit.arrays import Array, Ints
-
-#: The time of an undated row. It sorts before every real time.
-UNDATED = np.iinfo(np.int64).min
-#: The years 1 to 9999, in microseconds since 1970.
-_TIMES = (-62_135_596_800 * 10**6, 253_402_300_800 * 10**6)
+from kinsplit.arrays import Array
+from kinsplit.reading import sql
 
 
 class BadValueError(ValueError):
@@ -43,6 +37,12 @@ def is_text(kind: pa.DataType) -> bool:
 
 def is_bytes(kind: pa.DataType) -> bool:
     return kind in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(kind)
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return any(
+        test(kind) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
+    )
 
 
 def _without_trailing_zeros(values: pa.Array) -> pa.Array:
@@ -78,6 +78,31 @@ def as_bytes(values: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(pc.binary_length(spelled), 0), None, spelled)
 
 
+def as_type(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """The values in the type that a column has across shards."""
+    if values.type == kind or pa.types.is_null(values.type):
+        return values.cast(kind)
+    if (is_text(kind) or is_bytes(kind)) and not is_text(values.type):
+        return as_bytes(values).cast(kind)
+    return values.cast(kind, safe=False)
+
+
+def shown(spelling: bytes) -> str:
+    return spelling.decode(errors="backslashreplace")
+
+
+def loosely(spellings: pa.Array) -> pa.Array:
+    """Text without letter case and spaces, and without the `.0` of a whole number."""
+    try:
+        text = pc.utf8_lower(spellings.cast(pa.large_string()))
+    except pa.ArrowInvalid:
+        # Digests and other bytes have no letters.
+        return spellings
+    if not pc.all(pc.ascii_is_alnum(text)).as_py():
+        text = pc.replace_substring_regex(pc.utf8_normalize(text, "NFKC"), r"\s+|\.0+\s*$", "")
+    return text.cast(pa.large_binary())
+
+
 def joined(parts: Sequence[pa.Array]) -> pa.Array:
     """One spelling for several parts, null if any is. Lengths keep (ab, c) apart from (a, bc)."""
     if len(parts) == 1:
@@ -86,65 +111,10 @@ def joined(parts: Sequence[pa.Array]) -> pa.Array:
     return pc.binary_join_element_wise(*pieces, pa.scalar(b":", pa.large_binary()))
 
 
-@cache
-def _database() -> duckdb.DuckDBPyConnection:
-    return duckdb.connect(
-        config={
-            "threads": 1,
-            "enable_external_access": False,
-            "autoinstall_known_extensions": False,
-        }
-    )
-
-
-def _evaluate(expression: str, values: pa.Array, *setup: str) -> pa.Array:
-    with _database().cursor() as cursor:
-        for statement in setup:
-            cursor.execute(statement)
-        table = cursor.from_arrow(pa.table({"v": values})).project(expression).to_arrow_table()
-    return table.column(0).combine_chunks()
-
-
 def hash128(spellings: pa.Array) -> Array:
     """The MD5 digest of each spelling, as (rows, 2) little-endian words. Null hashes as empty."""
     if not len(spellings):
         return np.empty((0, 2), np.uint64)
-    digests = _evaluate("md5_number(v)", spellings.fill_null(b""))
+    digests = sql.evaluate("md5_number(v)", {"v": spellings.fill_null(b"")})
     words = np.frombuffer(digests.buffers()[1], np.uint64)
     return words[2 * digests.offset :][: 2 * len(digests)].reshape(-1, 2)
-
-
-def can_hold_times(kind: pa.DataType) -> bool:
-    return bool(is_text(kind) or pa.types.is_timestamp(kind) or pa.types.is_date(kind))
-
-
-def as_microseconds(values: pa.Array) -> Ints:
-    """Timestamps, dates or ISO text as microseconds since 1970. No zone means UTC."""
-    if pa.types.is_null(values.type):
-        return np.full(len(values), UNDATED)
-    if is_text(values.type):
-        text = pc.utf8_trim_whitespace(values)
-        text = pc.replace_substring_regex(text, r" ([+-]\d\d:?\d\d)$", r"\1")
-        dated = pc.not_equal(text, "").fill_null(False)
-        # DuckDB alone would read 01-02-03 as a day in the year 1.
-        parse = r"if(regexp_matches(v, '^\d{4}-'), epoch_us(try_cast(v AS TIMESTAMPTZ)), NULL)"
-        times = _evaluate(parse, text, "SET TimeZone = 'UTC'").fill_null(UNDATED).to_numpy()
-    else:
-        dated = values.is_valid()
-        stamps = values if pa.types.is_timestamp(values.type) else values.cast(pa.timestamp("s"))
-        ticks = stamps.cast(pa.int64()).fill_null(0).to_numpy()
-        if stamps.type.unit == "ns":
-            times = ticks // 1000
-        else:
-            scale = {"s": 10**6, "ms": 10**3, "us": 1}[stamps.type.unit]
-            times = np.clip(ticks, -(2**62) // scale, 2**62 // scale) * scale
-    is_dated = dated.to_numpy(zero_copy_only=False)
-    wrong = is_dated & ((times < _TIMES[0]) | (times >= _TIMES[1]))
-    if wrong.any():
-        index = int(wrong.argmax())
-        if is_text(values.type):
-            problem = f"{values[index].as_py()!r} is not an ISO time such as 2024-03-01T14:22:05"
-        else:
-            problem = "the time is outside the years 1 to 9999"
-        raise BadValueError(index, problem)
-    return np.where(is_dated, times, UNDATED)

@@ -1,19 +1,15 @@
 """Each block's vectors, readable in order or by row, wherever the corpus keeps them."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from kinsplit.arrays import Array, Ints
-from kinsplit.errors import InputError
-from kinsplit.reading import parquet, values
-from kinsplit.reading.corpus import Corpus, Piece, overlaps
+from kinsplit.reading.corpus import Corpus
 from kinsplit.reading.npy import Matrix
+from kinsplit.reading.shards import overlaps
 from kinsplit.runtime import exchange, store
-from kinsplit.runtime.tasks import Stage, Task
 
 #: Reading this much that is not wanted costs less than another request: to a disk, and to a store.
 _GAP_BYTES = (2**18, 2**22)
@@ -74,7 +70,7 @@ class Vectors(NamedTuple):
         return result
 
 
-def by_block(corpus: Corpus, matrices: list[Matrix]) -> list[Vectors]:
+def by_block(corpus: Corpus, matrices: Sequence[Matrix]) -> list[Vectors]:
     """Each block's vectors, from matrices that hold the corpus's rows in order."""
     starts = np.cumsum([0] + [matrix.rows for matrix in matrices])
     return [
@@ -85,48 +81,3 @@ def by_block(corpus: Corpus, matrices: list[Matrix]) -> list[Vectors]:
         )
         for b in corpus.blocks
     ]
-
-
-def copy_column(stage: Stage, corpus: Corpus, column: str) -> list[Matrix]:
-    """Decode an embedding column once, into matrices that later stages can read by byte range."""
-    jobs = [
-        (Piece(shard.name, shard.url, start, stop), column, corpus.width, corpus.vector_dtype)
-        for shard in corpus.shards
-        for start, stop in zip(shard.cuts, shard.cuts[1:], strict=False)
-    ]
-    return exchange.flatten(stage.map("copy", _copy, jobs))
-
-
-def _copy(task: Task, piece: Piece, column: str, width: int, dtype: str) -> list[Matrix]:
-    matrices: list[Matrix] = []
-    row = piece.start
-    batch_rows = max(1, min(task.budget.task_bytes, 2**26) // (8 * width))
-    for batch in parquet.read_batches(piece.url, [column], piece.start, piece.stop, batch_rows):
-        try:
-            vectors = _as_matrix(values.plain(batch[0]), width, np.dtype(dtype))
-        except values.BadValueError as error:
-            raise InputError(
-                f"{piece.url}, row {row + error.index}, column {column!r}: {error}. "
-                "All vectors must come from one model."
-            ) from None
-        matrices.append(Matrix(task.url(len(matrices)), 0, dtype, len(vectors), width))
-        store.write_array(matrices[-1].url, vectors)
-        row += len(vectors)
-    return matrices
-
-
-def _as_matrix(lists: pa.Array, width: int, dtype: np.dtype[Any]) -> Array:
-    """Lists as rows. One that is null, empty or has a null becomes a bad vector: zero, or NaN."""
-    vectors = np.zeros((len(lists), width), dtype)
-    if pa.types.is_null(lists.type):
-        return vectors
-    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
-    wrong = (lengths != 0) & (lengths != width)
-    if wrong.any():
-        index = int(wrong.argmax())
-        raise values.BadValueError(
-            index, f"the vector has shape ({lengths[index]},), but the first one has ({width},)"
-        )
-    numbers = lists.flatten().cast(pa.from_numpy_dtype(dtype), safe=False)
-    vectors[lengths > 0] = numbers.to_numpy(zero_copy_only=False).reshape(-1, width)
-    return vectors

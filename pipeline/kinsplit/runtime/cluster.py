@@ -13,9 +13,10 @@ from distributed import Client, LocalCluster
 from distributed.system import MEMORY_LIMIT
 
 from kinsplit.errors import RetryError, SettingsError
-from kinsplit.job import MIN_WORKER_BYTES, Job
+from kinsplit.job import Job
 from kinsplit.runtime import processes
 from kinsplit.runtime.tasks import Budget
+from kinsplit.setting_types import MIN_WORKER_BYTES
 from kinsplit.tuning import Tuning
 
 _WAIT_FOR_WORKERS_S = 120

@@ -4,10 +4,11 @@ import io
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import fsspec
 import numpy as np
@@ -18,6 +19,10 @@ from kinsplit.arrays import Array, Records
 from kinsplit.errors import SettingsError
 
 _RANGES_AT_ONCE = 32
+_CALLS_AT_ONCE = 16
+_AHEAD_BYTES = 2**23
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class File(NamedTuple):
@@ -68,6 +73,18 @@ def stat(url: str) -> File | None:
     return None
 
 
+def in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """For calls that wait on the storage. The first failure ends those that have not begun."""
+    with ThreadPoolExecutor(_CALLS_AT_ONCE) as pool:
+        return list(pool.map(function, items))
+
+
+def exists(url: str) -> bool:
+    """Whether an object or a folder is there."""
+    fs, path = _locate(url)
+    return bool(fs.exists(path))
+
+
 def _files(fs: Any, listing: dict[str, dict[str, Any]]) -> list[File]:
     # A link's own size and time say nothing of its target, and a broken link is lost data.
     found = []
@@ -102,10 +119,11 @@ def files_matching(pattern: str) -> list[File]:
 
 
 @contextmanager
-def opened(url: str) -> Iterator[BinaryIO]:
-    """A seekable file that fetches only what is asked of it."""
+def opened(url: str, *, in_order: bool = False) -> Iterator[BinaryIO]:
+    """A seekable file that fetches only what is asked of it or, if read in order, some more."""
     fs, path = _locate(url)
-    with fs.open(path, "rb", cache_type="none") as file:
+    cache = "readahead" if in_order else "none"
+    with fs.open(path, "rb", cache_type=cache, block_size=_AHEAD_BYTES) as file:
         yield file
 
 
@@ -206,11 +224,15 @@ def read_array(url: str, dtype: np.dtype[Any]) -> Records:
     return np.frombuffer(read(url), dtype)
 
 
-def write_table(url: str, table: pa.Table) -> None:
+def serialised(table: pa.Table) -> memoryview:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
-    write(url, memoryview(sink.getvalue()))
+    return memoryview(sink.getvalue())
+
+
+def write_table(url: str, table: pa.Table) -> None:
+    write(url, serialised(table))
 
 
 def read_table(url: str) -> pa.Table:

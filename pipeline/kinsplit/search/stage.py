@@ -9,7 +9,7 @@ import numpy as np
 
 from kinsplit.arrays import Array, Ints, Records, records, run_starts
 from kinsplit.groups import forest
-from kinsplit.reading.corpus import Block
+from kinsplit.reading.shards import Block
 from kinsplit.reading.vectors import Vectors
 from kinsplit.runtime import exchange
 from kinsplit.runtime.exchange import BUCKET, Exchange, Parcel, Spill

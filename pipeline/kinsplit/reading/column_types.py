@@ -1,0 +1,65 @@
+"""One type for a column that shards store in several."""
+
+from collections.abc import Collection, Mapping
+
+import pyarrow as pa
+
+from kinsplit.errors import InputError
+from kinsplit.reading import values
+
+
+def _is_time(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_date(kind) or pa.types.is_timestamp(kind))
+
+
+def _family(kind: pa.DataType, zones_matter: bool) -> str:
+    """Equal values of the types in one family have the same spelling."""
+    if values.is_number(kind) or values.is_text(kind) or kind in (pa.binary(), pa.large_binary()):
+        return "text"
+    if _is_time(kind):
+        return "instant" if zones_matter and getattr(kind, "tz", None) else "time"
+    return "nested" if pa.types.is_nested(kind) else str(kind)
+
+
+def check_comparable(what: str, kinds: Mapping[pa.DataType, str], *, zones_matter: bool) -> None:
+    """Refuse types whose values could not be matched, since a key would then silently not tie."""
+    families = {_family(kind, zones_matter): f"{kind} in {url}" for kind, url in kinds.items()}
+    if len(families) > 1:
+        raise InputError(
+            f"Column {what} is {' but '.join(families.values())}, so equal values would not "
+            "match. Store it in one type."
+        )
+
+
+def common(what: str, kinds: Collection[pa.DataType]) -> pa.DataType:
+    """The widest type if the shards agree in kind, else text."""
+    if len(kinds) < 2:
+        return next(iter(kinds), pa.large_string())
+    if all(map(pa.types.is_integer, kinds)) and pa.uint64() not in kinds:
+        return pa.int64()
+    # Pandas stores integers as floats in the shards where some are missing.
+    if all(map(values.is_number, kinds)) and any(map(pa.types.is_floating, kinds)):
+        return pa.float64()
+    if all(map(_is_time, kinds)):
+        return pa.timestamp("us", "UTC" if any(getattr(k, "tz", None) for k in kinds) else None)
+    if all(map(pa.types.is_nested, kinds)):
+        try:
+            schemas = [pa.schema([("v", kind)]) for kind in kinds]
+            return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+        except pa.ArrowException as error:
+            raise InputError(f"Column {what} differs between shards: {error}.") from None
+    return pa.large_binary() if any(map(values.is_bytes, kinds)) else pa.large_string()
+
+
+def of_ids(what: str, kinds: Collection[pa.DataType]) -> pa.DataType:
+    """As `common`, but never a type that would round an id."""
+    kind = common(what, kinds)
+    is_lossy = pa.types.is_floating(kind) and not all(map(pa.types.is_floating, kinds))
+    return pa.large_string() if is_lossy or (_is_time(kind) and len(kinds) > 1) else kind
+
+
+def for_sql(kind: pa.DataType) -> pa.DataType:
+    """DuckDB has no half-precision floats."""
+    if getattr(kind, "value_type", None) == pa.float16():
+        return pa.large_list(pa.float32())
+    return pa.float32() if kind == pa.float16() else kind

@@ -1,0 +1,92 @@
+"""Matrices in `.npz` archives. One that is compressed can be read only from its start."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
+
+import numpy as np
+
+from kinsplit.arrays import Array
+from kinsplit.errors import InputError
+from kinsplit.names import did_you_mean, matching
+from kinsplit.reading import formats, npy
+from kinsplit.reading.npy import Matrix
+from kinsplit.runtime import store
+from kinsplit.runtime.store import File
+from kinsplit.runtime.tasks import PASSING, Task
+
+#: How much larger than its compressed form a member can be.
+_MOST_GROWTH = {ZIP_STORED: 1, ZIP_DEFLATED: 1032}
+#: The fixed part of a member's header. It ends with the lengths of the name and the extra field.
+_LOCAL_HEADER = struct.Struct("<26xHH")
+
+
+@contextmanager
+def _open(url: str, *, in_order: bool) -> Iterator[tuple[BinaryIO, ZipFile]]:
+    with (
+        store.opened(url, in_order=in_order) as file,
+        formats.damage_named(url),
+        ZipFile(file) as archive,
+    ):
+        yield file, archive
+
+
+def _member(url: str, members: list[ZipInfo], name: str | None) -> ZipInfo:
+    names = [member.filename.removesuffix(".npy") for member in members]
+    found = matching(name, names) if name else range(len(names))
+    if len(found) != 1:
+        problem = f"has no member {name!r}" if name else f"has {len(names)} members"
+        hint = did_you_mean(name or "", names) or f" They are {', '.join(map(repr, names[:12]))}."
+        raise InputError(f"{url} {problem}.{hint} Name the vectors with --embedding-column.")
+    return members[found[0]]
+
+
+def read_header(file: File, name: str | None) -> Matrix:
+    """The named member, or else the only one."""
+    with _open(file.url, in_order=False) as (raw, archive):
+        member = _member(file.url, archive.infolist(), name)
+        if member.compress_type not in _MOST_GROWTH or member.flag_bits & 1:
+            raise formats.unreadable(file.url, "it is encrypted, or not compressed as NumPy does")
+        most = _MOST_GROWTH[member.compress_type] * member.compress_size
+        end = member.header_offset + member.compress_size
+        if member.file_size > most or not member.compress_size <= end <= file.size:
+            raise formats.unreadable(file.url, "it claims more data than it holds")
+        with archive.open(member) as stream:
+            head = stream.read(npy.HEADER_BYTES)
+        what = f"{file.url}, member {member.filename!r},"
+        matrix = npy.parse_header(file.url, what, head, member.file_size)
+        if member.compress_type == ZIP_DEFLATED:
+            return matrix._replace(member=member.filename)
+        raw.seek(member.header_offset)
+        lengths = _LOCAL_HEADER.unpack(raw.read(_LOCAL_HEADER.size))
+        start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        return matrix._replace(offset=start + matrix.offset)
+
+
+def _lines(matrix: Matrix, count: int, length: int, most_bytes: int) -> Iterator[Array]:
+    """The member's `count` stored lines of `length` values, a few at a time."""
+    line_bytes = length * np.dtype(matrix.dtype).itemsize
+    step = max(1, most_bytes // line_bytes)
+    with _open(matrix.url, in_order=True) as (_, archive), archive.open(str(matrix.member)) as own:
+        own.read(matrix.offset)
+        for first in range(0, count, step):
+            wanted = min(step, count - first) * line_bytes
+            if len(data := own.read(wanted)) != wanted:
+                raise formats.unreadable(matrix.url, "it claims more data than it holds")
+            yield np.frombuffer(data, matrix.dtype).reshape(-1, length)
+
+
+def unpack(task: Task, matrix: Matrix) -> list[Matrix]:
+    """Copy a compressed member into matrices that can be read by byte range."""
+    most_bytes = min(task.budget.task_bytes // 2, 2**26)
+    parts = _lines(matrix, matrix.rows, matrix.width, most_bytes)
+    if matrix.fortran:
+        # The member holds one dimension after another, so every row needs all of it.
+        lines = enumerate(_lines(matrix, matrix.width, matrix.rows, most_bytes))
+        slabs = [npy.write(task.url(f"{n}{PASSING}"), own.T) for n, own in lines]
+        step = max(1, most_bytes // (matrix.width * np.dtype(matrix.dtype).itemsize))
+        spans = ((n, min(n + step, matrix.rows)) for n in range(0, matrix.rows, step))
+        parts = (np.hstack([slab.read(*span) for slab in slabs]) for span in spans)
+    return [npy.write(task.url(n), own) for n, own in enumerate(parts)]

@@ -1,0 +1,76 @@
+"""Whether a column of text spells numbers, judged on all its values and never on a sample."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+#: A number has no leading zero and fits 64 bits, so `007` and long ids stay text.
+_WHOLE = r"-?(0|[1-9]\d{0,17})"
+_POWER = r"([eE][+-]?\d+)"
+#: What R, pandas, MySQL and spreadsheets write for no number.
+_NO_NUMBER = r"(?i:#?n/?a|nan|null|none|\\N)?"
+#: A value has the first of these forms that fits it.
+_FORMS = {
+    "empty": _NO_NUMBER,
+    "integer": _WHOLE,
+    "point": rf"(({_WHOLE}|-?)\.\d+{_POWER}?|{_WHOLE}{_POWER}|-?(?i:inf(inity)?))",
+    "thousands": r"-?[1-9]\d{0,2},\d{3}",
+    "comma": rf"{_WHOLE},\d+{_POWER}?",
+    "text": "(?s:.*)",
+}
+_KINDS = ("empty", "integer", "decimal", "text", "nested")
+
+
+class Look(NamedTuple):
+    """What a column's text spells."""
+
+    kind: Literal["empty", "integer", "decimal", "text", "nested"] = "empty"
+    has_decimal_commas: bool = False
+    #: A value that keeps it from being numbers.
+    example: str = ""
+
+    @property
+    def number_type(self) -> pa.DataType | None:
+        return {"empty": pa.int64(), "integer": pa.int64(), "decimal": pa.float64()}.get(self.kind)
+
+
+def forms(cells: pa.Array) -> dict[str, str]:
+    """An example of each form that the values have."""
+    rest, found = pc.utf8_trim_whitespace(cells.drop_null().unique()), {}
+    for form, pattern in _FORMS.items():
+        fits = pc.match_substring_regex(rest, f"^({pattern})$")
+        if fits.true_count:
+            found[form] = rest.filter(fits)[0].as_py()[:40]
+        rest = rest.filter(pc.invert(fits))
+    return found
+
+
+def look(found: dict[str, str]) -> Look:
+    """From the forms of one file's column. `1,234` is a decimal only beside one such as `1,5`."""
+    if "nested" in found:
+        return Look("nested")
+    unclear = "point" if "comma" in found else "thousands"
+    if example := found.get("text") or found.get(unclear):
+        return Look("text", example=example)
+    if found.keys() & {"point", "comma"}:
+        return Look("decimal", "comma" in found)
+    return Look("integer" if "integer" in found else "empty")
+
+
+def widest(looks: Iterable[Look]) -> Look:
+    """The look of a column across files."""
+    own = list(looks)
+    result = max(own, key=lambda one: _KINDS.index(one.kind), default=Look())
+    has_commas = result.kind == "decimal" and any(one.has_decimal_commas for one in own)
+    return result._replace(has_decimal_commas=has_commas)
+
+
+def with_points(cells: pa.Array) -> pa.Array:
+    return pc.replace_substring(cells, ",", ".")
+
+
+def as_numbers(cells: pa.Array, kind: pa.DataType) -> pa.Array:
+    own = with_points(pc.utf8_trim_whitespace(cells))
+    return pc.if_else(pc.match_substring_regex(own, f"^{_NO_NUMBER}$"), None, own).cast(kind)

@@ -1,0 +1,158 @@
+"""The column behind each of a job's settings, checked for that use."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from kinsplit.errors import InputError, SettingsError
+from kinsplit.job import Job
+from kinsplit.reading import column_types, columns, times, values
+from kinsplit.reading.columns import METADATA, Column, Derived, Stored
+from kinsplit.reading.frames import View
+from kinsplit.reading.scope import Scope
+
+
+class Join(NamedTuple):
+    """What the corpus and another table are matched on, and the columns fetched from that."""
+
+    ours: Column
+    theirs: Column
+    fetched: list[Stored]
+
+
+class Recipe(NamedTuple):
+    #: None for positional ids.
+    id: Column | None
+    id_type: pa.DataType
+    #: In the order of `Job.class_columns`.
+    classes: list[Column]
+    label: Column | None
+    label_type: pa.DataType | None
+    keys: list[list[Column]]
+    time: Column | None
+    where: list[Column]
+    joins: list[Join]
+
+    @property
+    def columns(self) -> list[Column]:
+        """All that the rows stage reads."""
+        named = (self.id, self.time, *self.classes, *(part for key in self.keys for part in key))
+        return [column for column in named if column]
+
+    def where_before(self, table: int) -> list[Column]:
+        """The conditions that need none of the tables from this one on."""
+        return [own for own in self.where if columns.last_table(own) < table]
+
+    def vector_view(self, column: Column) -> View:
+        """Only an expression, which may fail in a filtered row, needs the conditions."""
+        return View([column], self.where_before(1) if isinstance(column, Derived) else ())
+
+
+def _single(column: Column, *, is_compared: bool = True) -> Column:
+    """Refuse a column whose values have no spelling, or spellings that could not match."""
+    for kind, source in column.kinds.items():
+        is_json = isinstance(column, Stored) and column.look and column.look.kind == "nested"
+        if is_json or pa.types.is_nested(kind) or pa.types.is_interval(kind):
+            raise InputError(
+                f"{source}: column {column.what} is a {'list or record' if is_json else kind}. "
+                "Name one with a single value a row, or make one with --derive."
+            )
+    if is_compared:
+        column_types.check_comparable(column.what, column.kinds, zones_matter=False)
+    return column
+
+
+def _identifying(column: Column) -> Column:
+    """Spaces around a cell of a text table are no part of what identifies a row."""
+    if isinstance(column, Stored) and column.look:
+        column = replace(
+            column, is_trimmed=True, look=column.look._replace(has_decimal_commas=False)
+        )
+    return _single(column)
+
+
+def id_column(column: Column) -> Column:
+    """An id may be spelled like a missing value."""
+    return _identifying(replace(column, missing=()))
+
+
+def _time(job: Job, column: Column) -> Column:
+    times.check_settings(job.time_format, job.time_zone)
+    for kind, source in _single(column, is_compared=False).kinds.items():
+        if not times.can_be_in(kind):
+            raise InputError(
+                f"{source}: column {column.what} holds {kind}. "
+                "Name one with timestamps, dates, text or epoch numbers."
+            )
+    return column
+
+
+def _condition(scope: Scope, expression: str) -> Column:
+    own = scope.expression(columns.where_flag(expression), expression)
+    [kind] = own.kinds
+    if not (pa.types.is_boolean(kind) or pa.types.is_integer(kind) or values.is_text(kind)):
+        raise SettingsError(f"{columns.where_flag(expression)} gives {kind}, not true or false.")
+    return replace(own, expression=f"({expression}\n)::BOOLEAN", kinds={pa.bool_(): ""})
+
+
+def make_recipe(job: Job, scope: Scope) -> Recipe:
+    own_id = None if job.positional_ids else id_column(scope.find("--id", job.id))
+    classes = {
+        name: _single(scope.find("--label" if name == job.label else "--stratify-by", name))
+        for name in job.class_columns
+    }
+    label = classes[job.label] if job.label else None
+    recipe = Recipe(
+        id=own_id,
+        id_type=column_types.of_ids(own_id.what, own_id.kinds) if own_id else pa.large_string(),
+        classes=list(classes.values()),
+        label=label,
+        label_type=column_types.common(label.what, label.kinds) if label else None,
+        keys=[
+            [_single(scope.find("--group-by", name)) for name in columns.key_parts(key)]
+            for key in job.group_by
+        ],
+        time=_time(job, scope.find("--time", job.time)) if job.time else None,
+        where=[_condition(scope, expression) for expression in job.where],
+        joins=[],
+    )
+    ours = [_identifying(scope.find("--join-on", name)) for name, _ in job.join_columns]
+    used = list(columns.stored_in([*recipe.columns, *recipe.where, *ours]))
+    for number, (own, (_, theirs)) in enumerate(zip(ours, job.join_columns, strict=True), 1):
+        if columns.last_table(own) >= number:
+            raise InputError(
+                f"Column {own.what} is not in the corpus before --join {job.join[number - 1]} "
+                "adds to it. Name the corpus's column too, as --join-on OURS=THEIRS."
+            )
+        fetched = {column.name: column for column in used if column.table == number}
+        for column in fetched.values():
+            column_types.check_comparable(column.what, column.kinds, zones_matter=True)
+        # Each use applies its own missing values and trimming, after the join.
+        plain = [replace(column, missing=(), is_trimmed=False) for column in fetched.values()]
+        recipe.joins.append(
+            Join(own, _identifying(scope.stored("--join-on", number, theirs)), plain)
+        )
+    return recipe
+
+
+def vector_column(scope: Scope, name: str) -> tuple[Column, list[np.dtype[np.generic]]]:
+    """The embedding column, and the types of its numbers."""
+    flag = "--embedding-column"
+    column = scope.find(flag, name)
+    if isinstance(column, Stored) and column.look and not column.look.number_type:
+        quoted = '"' + name.replace('"', '""') + '"'
+        column = replace(scope.expression(flag, f"{quoted}::DOUBLE[]"), what=column.what)
+    if columns.last_table(column) != METADATA:
+        raise SettingsError(
+            f"Column {column.what} comes from a side table. Pass that as --embeddings."
+        )
+    dtypes = []
+    for kind, source in column.kinds.items():
+        inner = getattr(kind, "value_type", pa.bool_())
+        if pa.types.is_floating(inner) or pa.types.is_integer(inner):
+            dtypes.append(pa.array([], inner).to_numpy().dtype)
+        elif not pa.types.is_null(inner):
+            raise InputError(f"{source}: column {column.what} holds {kind}, not lists of numbers.")
+    return replace(column, missing=()), dtypes

@@ -1,0 +1,81 @@
+"""Lists of shards, which pin a snapshot, and the table formats that can be read only by one."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+
+from kinsplit.errors import InputError
+from kinsplit.runtime import store
+from kinsplit.runtime.store import File
+
+MAX_SHARDS = 1_000_000
+_MAX_LIST_BYTES = 2**28
+#: What a table format keeps below its root.
+_MARKS = {
+    "Delta": r"_delta_log/",
+    "Iceberg": r"metadata/[^/]*\.metadata\.json(\.gz)?$",
+    "Lance": r"(_versions/[^/]*\.manifest|(data/)?[^/]*\.lance)$",
+    "Hudi": r"\.hoodie/",
+}
+
+
+def check_count(what: str, count: int) -> None:
+    if count > MAX_SHARDS:
+        raise InputError(
+            f"{what} has {count:,} shards, and the limit is {MAX_SHARDS:,}. Merge small ones."
+        )
+
+
+def read_list(flag: str, url: str) -> list[File]:
+    """The files that a list names, one a line."""
+    own = store.stat(url)
+    if own is None:
+        raise InputError(f"{flag} @{url}: the list is not there. Check the path.")
+    if own.size > _MAX_LIST_BYTES:
+        raise InputError(f"{flag} @{url} is too large for a list of shards. Leave out the @.")
+    try:
+        text = store.read(url).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{flag} @{url} is not UTF-8 text. Save the list as UTF-8.") from None
+    lines = [line.strip().strip('"') for line in text.splitlines()]
+    entries = {line: n for n, line in enumerate(lines, 1) if line and not line.startswith("#")}
+    check_count(f"{flag} @{url}", len(entries))
+    if not entries:
+        raise InputError(f"{flag} @{url} lists no shard. Write one path or URL a line.")
+
+    def find(entry: str) -> File:
+        place = f"{url}, line {entries[entry]}: {entry[:200]!r}"
+        places = [entry]
+        if not (store.protocol(entry) or entry.startswith("/")):
+            places.append(f"{posixpath.dirname(url)}/{entry.removeprefix('./')}")
+        is_path = entry.isprintable() and len(entry.rpartition("/")[2]) < 256
+        found = {f for p in places if is_path and (f := store.stat(store.absolute(p)))}
+        if not found:
+            raise InputError(f"{place} is not a file. A list names one shard a line.")
+        if len(found) > 1:
+            raise InputError(
+                f"{place} is both beside the list and in the working directory. "
+                "Write the whole path."
+            )
+        return found.pop()
+
+    return store.in_threads(find, list(entries))
+
+
+def refuse_table_formats(flag: str, base: str, files: Sequence[File]) -> None:
+    """A listing of such a table holds replaced and deleted rows. `files` are those found."""
+    # The URL may name a partition, or Iceberg's and Lance's folder of data files.
+    root = re.sub(r"(/data)?(/[^/=]+=[^/]*)*$", "", base)
+    marks = [f"{root}/{name}/" for name in ("_delta_log", ".hoodie")]
+    urls = [file.url for file in files] + [mark for mark in marks if store.exists(mark)]
+    if base.startswith(f"{root}/data") or any(u.startswith(f"{root}/data/") for u in urls):
+        urls += [file.url for file in store.files_matching(f"{root}/metadata/*.metadata.json")]
+    for name, mark in _MARKS.items():
+        pattern = re.compile(f"/{mark}")
+        if found := next(filter(None, (pattern.search(url, len(root)) for url in urls)), None):
+            how = "Export it to Parquet" if name == "Lance" else "Ask its library for a snapshot"
+            raise InputError(
+                f"{flag}: {found.string[: found.start()]} is a table of the {name} format, whose "
+                f"files include replaced and deleted rows. {how}, list those files one a line, "
+                f"and pass {flag} @FILE."
+            )

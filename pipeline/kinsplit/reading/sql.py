@@ -1,0 +1,43 @@
+"""DuckDB, as a calculator for batches. It sees no file and no setting of the machine."""
+
+from collections.abc import Mapping
+from functools import cache
+
+import duckdb
+import pyarrow as pa
+
+_CONFIG: dict[str, str | bool | int | float | list[str]] = {
+    "threads": 1,
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,
+    "temp_directory": "",
+}
+
+
+@cache
+def _database(zone: str, reads_files: bool) -> duckdb.DuckDBPyConnection:
+    database = duckdb.connect(config=_CONFIG | {"enable_external_access": reads_files})
+    database.execute(f"SET GLOBAL TimeZone = {literal(zone)}; SET GLOBAL Calendar = 'gregorian'")
+    return database
+
+
+def cursor(zone: str = "UTC", *, reads_files: bool = False) -> duckdb.DuckDBPyConnection:
+    """A connection for one thread. Only kinsplit's own queries may get one that reads files."""
+    return _database(zone, reads_files).cursor()
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def evaluate(expression: str, columns: Mapping[str, pa.Array], zone: str = "UTC") -> pa.Array:
+    """The expression's value for each row."""
+    with cursor(zone) as own:
+        table = own.from_arrow(pa.table(dict(columns))).project(expression).to_arrow_table()
+    return table.column(0).combine_chunks()
+
+
+def cause(error: Exception) -> str:
+    """The first line of DuckDB's message, without the kind of error."""
+    return str(error).partition("\n")[0].split("Error: ", 1)[-1][:300].rstrip(".")
