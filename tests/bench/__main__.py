@@ -5,6 +5,7 @@ import os
 os.environ |= {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 import argparse
+import itertools
 import shutil
 import statistics
 from pathlib import Path
@@ -15,6 +16,7 @@ import numpy as np
 from kinsplit.kernel.target import INSTRUCTIONS
 from tests.bench import corpus, kernel, process
 from tests.bench.corpus import Shape
+from tests.bench.layouts import LAYOUTS
 
 
 class Case(NamedTuple):
@@ -24,6 +26,7 @@ class Case(NamedTuple):
     #: The case whose time this one's is divided by.
     against: str = "plain"
     workers: int = 2
+    layout: str = ""
 
 
 def cases(rows):
@@ -37,6 +40,8 @@ def cases(rows):
         "one-shard": Case("one-shard", plain._replace(shard_rows=rows)),
         "flat": Case("flat", plain._replace(decay=0)),
         "keys": Case("keys", keys, against="keys"),
+        **{name: Case("plain", plain, layout=name) for name in ("npz", "apart")},
+        **{n: Case("keys", keys, "keys", layout=n) for n in ("csv", "json-lines", "side-table")},
         "large": Case("large", Shape(10 * rows)),
         "large-one-worker": Case("large", Shape(10 * rows), against="large", workers=1),
         "large-keys": Case("large-keys", keys._replace(rows=100 * rows), against="keys"),
@@ -70,20 +75,28 @@ def compare_kernel(own):
             row(name, threshold, sketch, f"{ours / 1e6:,.0f}", *ratios)
 
 
-def run_case(folder, case):
-    own = folder / case.corpus
-    if not own.exists():
-        partial = own.with_suffix(".partial")
+def made(folder, write):
+    if not folder.exists():
+        partial = folder.with_suffix(".partial")
         shutil.rmtree(partial, ignore_errors=True)
-        corpus.write(partial, case.shape)
-        partial.rename(own)
+        partial.mkdir(parents=True)
+        write(partial)
+        partial.rename(folder)
         os.sync()
-    flags = ["--metadata", own / "metadata", "--label", "label", "--group-by", "album"]
+    return folder
+
+
+def run_case(folder, case):
+    own = made(folder / case.corpus, lambda to: corpus.write(to, case.shape))
+    flags = {"--metadata": own / "metadata", "--label": "label", "--group-by": "album"}
+    flags |= {"--workers": case.workers, "--worker-memory": "2GiB"}
     if case.shape.width:
-        flags += ["--embeddings", own / "embeddings", "--threshold", 0.9]
-    return process.run(
-        own.with_suffix(".split"), *flags, "--workers", case.workers, "--worker-memory", "2GiB"
-    )
+        flags |= {"--embeddings": own / "embeddings", "--threshold": 0.9}
+    if case.layout:
+        write, more = LAYOUTS[case.layout]
+        other = made(folder / f"{case.corpus}-{case.layout}", lambda to: write(own, to))
+        flags |= {name: value.format(other) for name, value in more.items()}
+    return process.run(own.with_suffix(".split"), *itertools.chain(*flags.items()))
 
 
 def show(chosen, runs):
@@ -102,7 +115,7 @@ def show(chosen, runs):
             f"{run.scratch_bytes / 1e9:.1f}",
             f"{run.report.recall.value:.4f}" if run.report.recall else "",
         )
-    stages = ["plan", "rows", "keys", "fit", "search", "group", "assign", "seal", "publish"]
+    stages = list({stage: None for run in middle.values() for stage in run.report.timings})
     table("share of the time", *stages, "start and end")
     for name, run in middle.items():
         seconds = [run.report.timings.get(stage, 0) for stage in stages]

@@ -236,7 +236,7 @@ def enforce(job: Job, report: Report) -> None:
         if by_size[0] == "outside_window" and not job.hold_out_old_groups:
             old = (
                 "If groups last the whole period, hold out old ones too, which still excludes "
-                f"over half of the rows: pass {old_groups_remedy(enough)}."
+                f"about half of the rows: pass {old_groups_remedy(enough)}."
             )
             remedy = old if 2 * excluded > rows else f"{remedy} {old}"
         raise UnsplittableError(
