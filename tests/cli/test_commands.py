@@ -26,7 +26,9 @@ COMMAND = [sys.executable, "-m", "kinsplit"]
 
 def kinsplit(*arguments, **environment):
     command = [*COMMAND, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    return subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | environment, timeout=300
+    )
 
 
 @pytest.fixture
@@ -157,3 +159,12 @@ def test_ctrl_c_prints_one_line_and_the_same_command_resumes(flags, tmp_path, af
     ]
     assert kinsplit(*flags).returncode == 0
     assert len(reference.read_manifest(tmp_path / "out")) == 3000
+
+
+def test_a_bad_value_on_a_local_worker_is_one_message(tmp_path):
+    (tmp_path / "t.csv").write_text("id,v\na,1\nb,x\n")
+    flags = ["--metadata", tmp_path / "t.csv", "--derive", "k=v::int", "--group-by", "k"]
+    done = kinsplit("run", *flags, "--workers", 1, "--output", tmp_path / "out")
+    assert done.returncode == 3
+    assert "t.csv, row 1" in done.stderr
+    assert "Traceback" not in done.stderr

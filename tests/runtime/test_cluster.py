@@ -2,6 +2,7 @@ import os
 import time
 
 import psutil
+import pytest
 
 from kinsplit import Job, run
 from kinsplit.runtime.cluster import local_client
@@ -38,3 +39,22 @@ def test_a_heartbeat_cut_off_by_the_shutdown_prints_nothing(monkeypatch, capfd):
     with local_client(2):
         time.sleep(1)
     assert capfd.readouterr().err == ""
+
+
+class DeniedError(PermissionError):
+    """Like many libraries' errors, it can be pickled but not unpickled."""
+
+    def __init__(self, path, *, reason):
+        super().__init__(f"{path}: {reason}")
+
+    def __reduce__(self):
+        return DeniedError, ()
+
+
+def deny(task) -> None:
+    raise DeniedError("a/b", reason="no key")
+
+
+def test_an_error_that_cannot_be_unpickled_still_reaches_the_client(stage):
+    with pytest.raises(PermissionError, match="a/b: no key"):
+        stage().one("deny", deny)

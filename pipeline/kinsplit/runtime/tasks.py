@@ -92,6 +92,13 @@ def _kept(url: str, function: Callable[..., T], *arguments: Any) -> T:
     return result
 
 
+def _plain(error: Exception) -> Exception:
+    """The message and the kind alone. A client that cannot unpickle an error would wait forever."""
+    own = ("builtins", KinsplitError.__module__)
+    kind = next(kind for kind in type(error).__mro__ if kind.__module__ in own)
+    return cast("Exception", kind(str(error)))
+
+
 def _guarded(call: Callable[..., Any], *earlier: Any) -> Any:
     # Raised on a worker, an expected failure would be logged with a traceback and the arguments.
     for result in earlier:
@@ -100,7 +107,7 @@ def _guarded(call: Callable[..., Any], *earlier: Any) -> Any:
     try:
         return call(list(earlier)) if earlier else call()
     except (KinsplitError, OSError) as error:
-        return error
+        return _plain(error)
     finally:
         # Dask pauses a worker that seems full, even if all that it holds is free for reuse.
         if (pool := pa.default_memory_pool()).backend_name != "system":
