@@ -64,7 +64,7 @@ def test_derived_columns_serve_every_setting_and_each_other(read, saved):
         "id": ["RUN/V_RUN_G01_C1.AVI", "SIT/V_SIT_G02_C1.AVI", "X"],
         "key": ["Run_g01", "Sit_g02", None],
         "label": ["RUN", "SIT", "X"],
-        "time": [10**6, 2 * 10**6, 3 * 10**6],
+        "time": [10**6, 2 * 10**6, None],
         "kept": [True, True, False],
     }
 
@@ -154,10 +154,10 @@ def test_a_filtered_row_does_not_make_its_group_old(split, tmp_path):
 
 def test_values_that_may_be_one_and_a_placeholder_are_warned_of(split, tmp_path):
     patients = [f"P{n // 2}" for n in range(900)] + ["p7", "P 400 "] + ["unknown"] * 98
-    visits = [*map(str, range(999)), "5.0"]
     labels = ["cat", "dog"] * 499 + ["Cat", "cat"]
-    corpus = corpora.write(tmp_path, patient=patients, visit=visits, label=labels)
-    settings = {"group_by": ["patient", "visit"], "label": "label"}
+    grades = ["5"] * 999 + ["5.0"]
+    corpus = corpora.write(tmp_path, patient=patients, grade=grades, label=labels)
+    settings = {"group_by": "patient", "label": "label", "stratify_by": "grade"}
     notices = split(corpus, corpora.TINY, **settings).report.warnings
     said = "\n".join(f"{own.message} {own.remedy}" for own in notices)
     assert "One value of 'patient' ties over 5% of the rows: 'unknown' (9.8%)" in said
@@ -171,3 +171,34 @@ def test_values_that_may_be_one_and_a_placeholder_are_warned_of(split, tmp_path)
     )
     assert not {"alike_values", "common_value"} & tidy.warnings.keys()
     assert tidy["group_rows"].max() == 3
+
+
+@pytest.mark.parametrize("condition", ["w > h", "greatest(W, h) = w", "w BETWEEN h AND w"])
+def test_numbers_beside_a_placeholder_are_not_ordered_by_the_alphabet(read, saved, condition):
+    path = saved("id,w,h\na,1000,900\nb,900,1000\nc,?,?\n")
+    with pytest.raises(SettingsError, match=r"by the alphabet.*such as '\?'"):
+        read(path, where=condition)
+    assert read(path, where=condition, missing="?")["kept"] == [True, False, False]
+    assert read(path, where="w::varchar > h::varchar")["kept"] == [False, True, False]
+
+
+@pytest.mark.parametrize("expression", ["v::varchar", "V || ''", "concat(v)", "cast(v AS text)"])
+def test_text_that_spells_numbers_is_unchanged_where_it_is_used_as_text(read, saved, expression):
+    path = saved("id,v\na,1.10\nb,1.1\nc,NA\n")
+    assert read(path, derive=f"k={expression}", group_by="k")["key"] == ["1.10", "1.1", "NA"]
+
+
+def test_long_integers_among_decimals_are_not_rounded(read, saved):
+    path = saved("id,p\na,0.5\nb,123456789012345678\n")
+    with pytest.raises(InputError, match=r"row 1.*would be rounded.*::varchar"):
+        read(path, derive="k=coalesce(p, id::double)", group_by="k")
+    found = read(path, derive="k=coalesce(p::varchar, id)", group_by="k")
+    assert found["key"] == ["0.5", "123456789012345678"]
+
+
+def test_a_missing_number_matches_with_a_point_zero_and_a_misspelt_column_is_named(read, saved):
+    path = saved("id,patient\na,-1.0\nb,-1\nc,-1.5\n")
+    for missing in ("-1", "patient=-1.0"):
+        assert read(path, group_by="patient", missing=missing)["key"] == [None, None, "-1.5"]
+    with pytest.raises(SettingsError, match="Did you mean 'patient'"):
+        read(path, group_by="patient", missing="pateint=-1")

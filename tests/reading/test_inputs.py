@@ -228,3 +228,11 @@ def test_the_output_may_be_inside_the_input_or_around_it(split, corpus, place):
     first, again = (split(corpus, output=corpus.folder / place).check() for _ in range(2))
     assert again.report == first.report
     assert "late_shards" not in first.warnings
+
+
+def test_a_table_and_a_matrix_that_are_both_named_are_partners(read, saved, tmp_path):
+    path, matrix = saved("id\na\nb\n", "images2020.csv"), tmp_path / "clip_b32.npy"
+    np.save(matrix, np.eye(2))
+    assert read(path, embeddings=matrix, threshold=0.9)["id"] == ["a", "b"]
+    with pytest.raises(InputError, match="No single partner"):
+        read(path.parent, embeddings=matrix, threshold=0.9)

@@ -213,3 +213,8 @@ def test_a_dry_run_estimates_the_rows_of_a_large_file(saved, tmp_path, monkeypat
     inputs = run_job(Job(metadata=path, output=tmp_path / "out", dry_run=True)).inputs
     assert inputs.rows_are_estimated
     assert inputs.rows == pytest.approx(len(ids), rel=0.3)
+
+
+def test_two_stray_quotes_around_an_empty_line_join_no_rows(read, saved):
+    path = saved('id\tc\tl\na\t"big\tx\n\nb\tcat\ty\nc\t15"\tz\n', "t.tsv")
+    assert read(path, label="l") == {"id": ["a", "b", "c"], "label": ["x", "y", "z"]}

@@ -115,6 +115,7 @@ def test_loose_times_are_settled_by_the_whole_corpus_or_the_flag(
         (["2024-01-01", "infinity"], "row 1.*--missing"),
         (["2024-01-01", "2024-01-01 10:00:00 CST"], "row 1"),
         (["2024-01-01", "1 Mar 24"], "row 1"),
+        (["2024-01-01", "0024-03-01"], "row 1"),
         (pa.array([0, 2**40], pa.timestamp("s")), "row 1.*outside the years"),
     ],
 )
@@ -129,6 +130,28 @@ def test_a_format_that_does_not_fit_is_named(read, saved):
         read(path, time="t", time_format="%Y-%d-%m")
     with pytest.raises(SettingsError, match="--time-format"):
         read(path, time="t", time_format="%Y %Q")
+
+
+def test_a_two_digit_year_is_not_taken_for_the_first_century(read, saved):
+    path = saved("id,t\n1,05/03/2024\n2,13/02/24\n")
+    with pytest.raises(InputError, match=r"row 1.*does not fit --time-format"):
+        read(path, time="t", time_format="%d/%m/%Y")
+    with pytest.raises(InputError, match="outside the years 1000 to 9999"):
+        read(saved("id,t\n1,13/02/24\n"), time="u", derive="u=t::date")
+
+
+@pytest.mark.parametrize("spelling", ["2024-01-{}", "{}.01.2024"])
+def test_a_filtered_row_has_no_time_however_it_is_spelled(read, saved, spelling):
+    path = saved(f"id,t\n1,{spelling.format(13)}\n2,{spelling.format(14)}\n")
+    assert read(path, time="t", where="id = 1")["time"] == [us(2024, 1, 13), None]
+
+
+def test_the_cast_that_the_docs_advise_keeps_offsets(read, saved):
+    path = saved(
+        "id,t\n1,2024-03-01T12:00:00+09:00\n2,2024-03-01T03:00:00Z\n3,2024-03-01 12:00:00\n"
+    )
+    found = read(path, time="u", derive="u=t::timestamptz", time_zone="Asia/Tokyo")
+    assert found["time"] == [us(2024, 3, 1, 3)] * 3
 
 
 def test_a_bad_time_may_be_filtered_or_declared_missing(read, saved):

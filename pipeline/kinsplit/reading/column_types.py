@@ -12,18 +12,18 @@ def _is_time(kind: pa.DataType) -> bool:
     return bool(pa.types.is_date(kind) or pa.types.is_timestamp(kind))
 
 
-def _family(kind: pa.DataType, zones_matter: bool) -> str:
+def _family(kind: pa.DataType) -> str:
     """Equal values of the types in one family have the same spelling."""
     if values.is_number(kind) or values.is_text(kind) or kind in (pa.binary(), pa.large_binary()):
         return "text"
     if _is_time(kind):
-        return "instant" if zones_matter and getattr(kind, "tz", None) else "time"
+        return "instant" if getattr(kind, "tz", None) else "time"
     return "nested" if pa.types.is_nested(kind) else str(kind)
 
 
-def check_comparable(what: str, kinds: Mapping[pa.DataType, str], *, zones_matter: bool) -> None:
+def check_comparable(what: str, kinds: Mapping[pa.DataType, str]) -> None:
     """Refuse types whose values could not be matched, since a key would then silently not tie."""
-    families = {_family(kind, zones_matter): f"{kind} in {url}" for kind, url in kinds.items()}
+    families = {_family(kind): f"{kind} in {url}" for kind, url in kinds.items()}
     if len(families) > 1:
         raise InputError(
             f"Column {what} is {' but '.join(families.values())}, so equal values would not "

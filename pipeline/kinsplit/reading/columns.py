@@ -1,13 +1,14 @@
 """The columns that a job names: stored in a table, or derived from others by an expression."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import pyarrow as pa
 
+from kinsplit.errors import SettingsError
 from kinsplit.job import Job
-from kinsplit.names import folded
+from kinsplit.names import did_you_mean, folded
 from kinsplit.reading import expressions
 from kinsplit.reading.numerals import Look
 
@@ -23,6 +24,8 @@ class Column:
     kinds: dict[pa.DataType, str]
     #: The spellings that mean empty.
     missing: tuple[str, ...]
+    #: Whether it ties or joins rows, so that the text `7.0` must equal 7.
+    is_key: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,5 +110,7 @@ def mentioned(job: Job) -> dict[str, list[str]]:
     for text in job.missing:
         column, is_pair, value = text.partition("=")
         scope = folded(column) if is_pair and folded(column) in known else ""
+        if is_pair and not scope and (hint := did_you_mean(column, [*names, *job.derived])):
+            raise SettingsError(f"--missing {text!r}: no setting uses the column {column!r}.{hint}")
         scoped.setdefault(scope, []).append(value if scope else text)
     return {name: scoped[""] + scoped.get(folded(name), []) for name in names}

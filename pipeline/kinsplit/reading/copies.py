@@ -7,7 +7,7 @@ the job's columns into Parquet files in the work folder.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -57,6 +57,7 @@ class _Seen:
     rows: int = 0
     header: list[str] = field(default_factory=list)
     forms: dict[str, dict[str, str]] = field(default_factory=dict)
+    backslashes: dict[str, Literal["as escapes", "as text"]] = field(default_factory=dict)
 
     def add(self, url: str, chunk: Chunk) -> None:
         self.rows += chunk.rows
@@ -68,12 +69,17 @@ class _Seen:
         for name, cells in chunk.columns.items():
             found = self.forms.setdefault(name, {})
             found |= {"nested": ""} if name in chunk.nested else {}
+            if chunk.has_escapes is not None and pc.any(pc.match_substring(cells, "\\")).as_py():
+                self.backslashes[name] = "as escapes" if chunk.has_escapes else "as text"
             if not found.keys() & {"text", "nested"}:
                 missing = pa.array(self.request.missing[name], cells.type)
                 found |= numerals.forms(cells.filter(pc.invert(pc.is_in(cells, missing))))
 
     def contents(self, cuts: list[int], copies: list[str]) -> Contents:
-        looks = {name: numerals.look(found) for name, found in self.forms.items()}
+        looks = {
+            name: numerals.look(found)._replace(backslashes=self.backslashes.get(name, ""))
+            for name, found in self.forms.items()
+        }
         return Contents(cuts, self.header, looks, copies)
 
 

@@ -82,7 +82,7 @@ def describe(job: Job, headers: Headers, tuning: Tuning) -> Corpus:
     scope = Scope(job, named, headers.request.missing, headers.is_guess)
     made, embeddings = recipe.make_recipe(job, scope), None
     if headers.matrices:
-        matrices = _partners(headers)
+        matrices = _partners(job, headers)
         dtype = _widest([np.dtype(matrix.dtype) for matrix in matrices])
         embeddings = Embeddings(_common_width(matrices), dtype, matrices)
     elif job.embeddings:
@@ -113,12 +113,16 @@ def _widest(dtypes: Sequence[np.dtype[np.generic]]) -> str:
     return np.result_type(np.float16, *{*dtypes}).newbyteorder("<").str
 
 
-def _partners(headers: Headers) -> list[Matrix]:
+def _partners(job: Job, headers: Headers) -> list[Matrix]:
     """The matrix of each metadata shard that has rows."""
     metadata, matrices = headers.listing.metadata, headers.matrices
     filled = [own for own in metadata if headers.shards[own].rows]
+    # Two files that are each named belong together, whatever the numbers in their names.
+    urls = [own.file.url for own in (*metadata, *matrices)]
+    are_named = len(urls) == 2 and urls == [*job.metadata, *job.embeddings]
     try:
-        partners = dict(zip(metadata, pair(metadata, list(matrices)), strict=True))
+        paired = list(matrices) if are_named else pair(metadata, list(matrices))
+        partners = dict(zip(metadata, paired, strict=True))
     except InputError:
         # A shard without rows needs no partner.
         with_rows = [own for own, matrix in matrices.items() if matrix.rows]

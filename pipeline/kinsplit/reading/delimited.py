@@ -9,6 +9,7 @@ from functools import reduce
 from pathlib import Path
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -84,6 +85,13 @@ def _sizes(content: str) -> str:
     return f"max_line_size = {size}, buffer_size = {size}"
 
 
+def _unquoted(cells: pa.Array) -> pa.Array:
+    """A well-quoted cell reads the same in a shard that has stray quotes as in one without."""
+    is_quoted = pc.match_substring_regex(cells, '^"([^"]|"")*"$')
+    inner = pc.replace_substring(pc.utf8_slice_codeunits(cells, 1, -1), '""', '"')
+    return pc.if_else(is_quoted, inner, cells)
+
+
 @dataclass(frozen=True)
 class _Parser:
     url: str
@@ -107,7 +115,8 @@ class _Parser:
                 raise self._bad_line(str(error), first_line) from None
         if not len(table) or table[0][-1].as_py() != _END:
             raise _OpenQuoteError
-        return [column.combine_chunks()[:-1] for column in table.columns]
+        columns = [column.combine_chunks()[:-1] for column in table.columns]
+        return list(map(_unquoted, columns)) if self.quoting == "none" else columns
 
     def _bad_line(self, message: str, first_line: int) -> InputError:
         found = re.search(r"on Line: (\d+)\nOriginal Line: (.{0,80})", message)
@@ -160,7 +169,7 @@ def read(lines: Lines, names: Sequence[str], attempt: int) -> Iterator[Chunk]:
     width = min(text.MAX_COLUMNS, _separators_in_first_row(content, separator)) + 2
     columns = parser.take(content, width, lines)
     header = [cell for column in columns if (cell := column[0].as_py()) is not None]
-    is_padded = len(header) > 2 and all(name.startswith(" ") for name in header[1:])
+    is_padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
     places = {name: found[0] for name in names if (found := matching(name, header))}
     shown = [name.strip() if is_padded else name for name in header]
     while True:
@@ -168,7 +177,7 @@ def read(lines: Lines, names: Sequence[str], attempt: int) -> Iterator[Chunk]:
             _check_no_rows_quoted(lines.url, columns, len(header))
         cells = _data_rows(lines.url, columns, header, separator)
         wanted = {name: _tidied(cells[n], is_padded) for name, n in places.items()}
-        yield Chunk(len(cells[0]), shown, wanted)
+        yield Chunk(len(cells[0]), shown, wanted, has_escapes=parser.quoting == "backslash")
         if not (content := lines.read()):
             return
         columns = parser.take(content, width, lines)
@@ -182,9 +191,9 @@ def _separators_in_first_row(content: str, separator: str) -> int:
 def _check_no_rows_quoted(url: str, columns: list[pa.Array], width: int) -> None:
     """Two stray quotes can make one cell of the rows between them. It has a row's tabs a line."""
     for cells in columns:
-        tabs, breaks = (pc.count_substring(cells, mark) for mark in "\t\n")
-        is_rows = pc.and_(pc.greater(breaks, 0), pc.equal(tabs, pc.multiply(breaks, width - 1)))
-        if found := cells.filter(is_rows)[:1].to_pylist():
+        broken = cells.filter(pc.match_substring(cells, "\n"))
+        tabs, breaks = (pc.count_substring_regex(broken, mark) for mark in (r"\t", r"\n+"))
+        if found := broken.filter(pc.equal(tabs, pc.multiply(breaks, width - 1)))[:1].to_pylist():
             raise OtherQuotingError(f"{url}: a stray quote before {found[0][:80]!r} joins rows.")
 
 
@@ -195,6 +204,16 @@ def _is_blank(cells: pa.Array) -> pa.Array:
 def _tidied(cells: pa.Array, is_padded: bool) -> pa.Array:
     own = pc.utf8_ltrim(cells, " ") if is_padded else cells
     return pc.if_else(_is_blank(cells), None, own)
+
+
+def _is_header(columns: list[pa.Array], header: list[str]) -> pa.Array:
+    """The rows whose cells are the header's names, in any order."""
+    names = pa.array([name for name in header if name], pa.string())
+    own = [cells for cells, name in zip(columns, header, strict=False) if name]
+    if len(own) < 2 or not pc.is_in(own[0], names).true_count:
+        return pa.repeat(False, len(columns[0]))
+    places = np.array([pc.index_in(cells, names).fill_null(-1) for cells in own])
+    return pa.array((np.arange(len(own)) == np.sort(places, axis=0).T).all(axis=1))
 
 
 def _data_rows(
@@ -214,6 +233,9 @@ def _data_rows(
         ].is_null(),
         f"has more cells than the header. Quote the cells that hold {separator!r}": pc.invert(
             reduce(pc.and_, blank[len(header) :])
+        ),
+        "is the header in another order. Keep such tables in separate files": _is_header(
+            columns, header
         ),
         "seems to be a row of totals. Remove it": pc.and_(
             is_total, reduce(pc.or_, blank[: named + 1])

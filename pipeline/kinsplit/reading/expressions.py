@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -16,6 +17,8 @@ from kinsplit.reading.values import BadValueError
 _MAX_CHARACTERS = 2**20
 _OTHER_ROWS = {"WINDOW": "a window function", "SUBQUERY": "a subquery"}
 _NO_VALUE = ("STAR", "PARAMETER", "POSITIONAL_REFERENCE", "DEFAULT")
+_MAKING_TEXT = ("varchar", "text", "string", "||", "concat", "concat_ws")
+_ORDERING = re.compile(r"^COMPARE_.*(THAN|BETWEEN)|^(least|greatest)$", re.IGNORECASE)
 #: What reads the clock or the session, beyond the functions that DuckDB marks. Some need no ().
 _AMBIENT = re.compile(
     r"current_(date|time|timestamp|user|role|catalog|schemas?|setting)|localtime(stamp)?"
@@ -107,6 +110,32 @@ def check(what: str, expression: str) -> list[str]:
     bound = {node["column_names"][0].lower() for node in own if "column_names" in node}
     used = (node["column_names"][0] for node in nodes if node["class"] == "COLUMN_REF")
     return list({name.lower(): name for name in used if name.lower() not in bound}.values())
+
+
+def _operands(node: dict[str, Any]) -> list[str]:
+    """The columns that a node takes as they are."""
+    own = [node.get(key) for key in ("child", "left", "right", "input", "lower", "upper")]
+    own += [argument["expression"] for argument in node.get("arguments", [])]
+    return [n["column_names"][0].lower() for n in own if n and len(n.get("column_names", [])) == 1]
+
+
+def wanted_as_text(what: str, expression: str) -> set[str]:
+    """The columns that are only cast to text or concatenated, in lower case."""
+    uses: Counter[str] = Counter()
+    for node in _nodes(what, expression):
+        if node["class"] == "COLUMN_REF":
+            uses[node["column_names"][0].lower()] += 1
+        name = node.get("function_name") or node.get("type_expr", {}).get("type_name", "")
+        if name.lower() in _MAKING_TEXT:
+            uses.subtract(_operands(node))
+    return {name for name, others in uses.items() if not others}
+
+
+def ordered_together(what: str, expression: str) -> set[str]:
+    """The columns that are ordered against another column, in lower case."""
+    nodes = _nodes(what, expression)
+    own = [_operands(n) for n in nodes if _ORDERING.search(n.get("function_name") or n["type"])]
+    return {name for names in own if len(names) > 1 for name in names}
 
 
 def _evaluate(expression: str, columns: Mapping[str, pa.Array], rows: int, zone: str) -> pa.Array:

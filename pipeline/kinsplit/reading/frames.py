@@ -41,13 +41,14 @@ class Frame:
             yield
         except values.BadValueError as error:
             place = f"{self.piece.url}, row {self.start + error.index}, column {column.what}"
-            raise InputError(f"{place}: {error}. {remedy}.") from None
+            raise InputError(f"{place}: {error.problem}. {remedy}.") from None
 
     def values(self, column: Column) -> pa.Array:
         own = self._stored_values(column) if isinstance(column, Stored) else self._derive(column)
         if column.missing and not pa.types.is_nested(own.type):
             missing = pa.array([value.encode() for value in column.missing], pa.large_binary())
-            own = pc.if_else(pc.is_in(values.as_bytes(own), missing), None, own)
+            both = map(values.without_point_zero, (values.as_bytes(own), missing))
+            own = pc.if_else(pc.is_in(*both), None, own)
         return own
 
     def cells(self, column: Column) -> pa.Array:
@@ -57,7 +58,8 @@ class Frame:
         return numerals.with_points(own) if has_commas and values.is_text(own.type) else own
 
     def spelled(self, column: Column) -> pa.Array:
-        return values.as_bytes(self._exact(column, self.cells(column)))
+        own = values.as_bytes(self._exact(column, self.cells(column)))
+        return values.without_point_zero(own) if column.is_key else own
 
     def in_type(self, column: Column, kind: pa.DataType) -> pa.Array:
         return self._exact(column, values.as_type(self._exact(column, self.values(column)), kind))
@@ -75,7 +77,8 @@ class Frame:
 
     def _input(self, own: Input) -> pa.Array:
         if isinstance(own.column, Stored) and own.column.look and values.is_number(own.kind):
-            return numerals.as_numbers(self.values(own.column).cast(pa.string()), own.kind)
+            with self.naming(own.column, "Use the column as text, with ::varchar"):
+                return numerals.as_numbers(self.values(own.column).cast(pa.string()), own.kind)
         return self.in_type(own.column, own.kind)
 
     def _derive(self, column: Column) -> pa.Array:

@@ -97,7 +97,10 @@ def list_corpus(job: Job) -> tuple[Listing, list[str]]:
         [shards("--join", [url], _TABLES) for url in job.join],
     )
     strays = {file.url for file in {*seen} - {shard.file for shard in listing.shards} if file.size}
-    return listing, sorted(url for url in strays if not _SIDECAR.search(url))
+    has_json = any(formats.stated(own.file.url) is Format.JSON_LINES for own in listing.metadata)
+    return listing, sorted(
+        url for url in strays if not _SIDECAR.search(url) or (has_json and url.endswith(".json"))
+    )
 
 
 def _expand(flag: str, url: str, own: tuple[str, ...]) -> tuple[str, list[File]]:

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kinsplit.reading.values import BadValueError
+
 #: A number has no leading zero and fits 64 bits, so `007` and long ids stay text.
 _WHOLE = r"-?(0|[1-9]\d{0,17})"
 _POWER = r"([eE][+-]?\d+)"
@@ -30,6 +32,10 @@ class Look(NamedTuple):
     has_decimal_commas: bool = False
     #: A value that keeps it from being numbers.
     example: str = ""
+    #: Whether some of its values are numbers.
+    has_numbers: bool = False
+    #: How its file's backslashes were read, if it has any.
+    backslashes: Literal["", "as escapes", "as text"] = ""
 
     @property
     def number_type(self) -> pa.DataType | None:
@@ -53,10 +59,10 @@ def look(found: dict[str, str]) -> Look:
         return Look("nested")
     unclear = "point" if "comma" in found else "thousands"
     if example := found.get("text") or found.get(unclear):
-        return Look("text", example=example)
+        return Look("text", example=example, has_numbers=bool(found.keys() - {"text", "empty"}))
     if found.keys() & {"point", "comma"}:
-        return Look("decimal", "comma" in found)
-    return Look("integer" if "integer" in found else "empty")
+        return Look("decimal", "comma" in found, has_numbers=True)
+    return Look("integer", has_numbers=True) if "integer" in found else Look()
 
 
 def widest(looks: Iterable[Look]) -> Look:
@@ -64,7 +70,9 @@ def widest(looks: Iterable[Look]) -> Look:
     own = list(looks)
     result = max(own, key=lambda one: _KINDS.index(one.kind), default=Look())
     has_commas = result.kind == "decimal" and any(one.has_decimal_commas for one in own)
-    return result._replace(has_decimal_commas=has_commas)
+    return result._replace(
+        has_decimal_commas=has_commas, has_numbers=any(one.has_numbers for one in own)
+    )
 
 
 def with_points(cells: pa.Array) -> pa.Array:
@@ -73,4 +81,8 @@ def with_points(cells: pa.Array) -> pa.Array:
 
 def as_numbers(cells: pa.Array, kind: pa.DataType) -> pa.Array:
     own = with_points(pc.utf8_trim_whitespace(cells))
+    if pa.types.is_floating(kind):
+        row = pc.index(pc.match_substring_regex(own, r"^-?\d{16,}$"), True).as_py()
+        if row >= 0:
+            raise BadValueError(row, f"{own[row]} would be rounded, as other rows have decimals")
     return pc.if_else(pc.match_substring_regex(own, f"^{_NO_NUMBER}$"), None, own).cast(kind)

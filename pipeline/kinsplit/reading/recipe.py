@@ -60,8 +60,12 @@ def _single(column: Column, *, is_compared: bool = True) -> Column:
                 "Name one with a single value a row, or make one with --derive."
             )
     if is_compared:
-        column_types.check_comparable(column.what, column.kinds, zones_matter=False)
+        column_types.check_comparable(column.what, column.kinds)
     return column
+
+
+def _key(column: Column) -> Column:
+    return replace(column, is_key=True)
 
 
 def _identifying(column: Column) -> Column:
@@ -111,14 +115,14 @@ def make_recipe(job: Job, scope: Scope) -> Recipe:
         label=label,
         label_type=column_types.common(label.what, label.kinds) if label else None,
         keys=[
-            [_single(scope.find("--group-by", name)) for name in columns.key_parts(key)]
+            [_key(_single(scope.find("--group-by", name))) for name in columns.key_parts(key)]
             for key in job.group_by
         ],
         time=_time(job, scope.find("--time", job.time)) if job.time else None,
         where=[_condition(scope, expression) for expression in job.where],
         joins=[],
     )
-    ours = [_identifying(scope.find("--join-on", name)) for name, _ in job.join_columns]
+    ours = [_key(_identifying(scope.find("--join-on", name))) for name, _ in job.join_columns]
     used = list(columns.stored_in([*recipe.columns, *recipe.where, *ours]))
     for number, (own, (_, theirs)) in enumerate(zip(ours, job.join_columns, strict=True), 1):
         if columns.last_table(own) >= number:
@@ -128,11 +132,11 @@ def make_recipe(job: Job, scope: Scope) -> Recipe:
             )
         fetched = {column.name: column for column in used if column.table == number}
         for column in fetched.values():
-            column_types.check_comparable(column.what, column.kinds, zones_matter=True)
+            column_types.check_comparable(column.what, column.kinds)
         # Each use applies its own missing values and trimming, after the join.
         plain = [replace(column, missing=(), is_trimmed=False) for column in fetched.values()]
         recipe.joins.append(
-            Join(own, _identifying(scope.stored("--join-on", number, theirs)), plain)
+            Join(own, _key(_identifying(scope.stored("--join-on", number, theirs))), plain)
         )
     return recipe
 

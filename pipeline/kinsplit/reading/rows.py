@@ -212,8 +212,8 @@ def _convert(raw: pa.Array, spelled: pa.Array, kind: pa.DataType) -> pa.Array:
 def _times(table: pa.Table, block: Block, scan: _Scan) -> tuple[Ints, Loose | None]:
     if not scan.recipe.time:
         return np.full(len(table), UNDATED), None
-    own, loose = table["time"].to_numpy().copy(), None
-    # A filtered row's time decides nothing, so it need not be readable.
+    # A filtered row's time decides nothing, so it need not be readable, and is left out.
+    own, loose = np.where(table["kept"].to_numpy(), table["time"].to_numpy(), UNDATED), None
     rows = np.flatnonzero(pc.and_(table["loose"].is_valid(), table["kept"]))
     if len(rows):
         text = table["loose"].take(rows).combine_chunks()

@@ -89,15 +89,20 @@ class Scope:
                 )
             if found:
                 kinds.setdefault(values.plain_type(schema.field(found[0]).type), shard.url)
-            elif not (formats.of(shard.url) is Format.JSON_LINES and self._may_lack(own, name)):
+            elif not (
+                formats.of(shard.url) is Format.JSON_LINES and self._may_lack(own, name, schema)
+            ):
                 raise self._absent(flag, name, shard.url, schema.names)
         kinds.pop(pa.null(), None)
         return kinds, self._look(own.table, name) if all(map(values.is_text, kinds)) else None
 
-    def _may_lack(self, own: Named, name: str) -> bool:
+    def _may_lack(self, own: Named, name: str, schema: pa.Schema) -> bool:
         """JSON leaves out empty values, so only the whole table shows that a name is wrong."""
-        is_unseen = self._is_guess and not did_you_mean(name, own.columns)
-        return bool(matching(name, own.columns)) or is_unseen
+        having = [other for other in own.table.schemas if matching(name, other.names)]
+        if not having:
+            return self._is_guess and not did_you_mean(name, own.columns)
+        # A like name that is never beside this one is probably the same column, renamed.
+        return not did_you_mean(name, {*schema.names}.difference(*(s.names for s in having)))
 
     def _absent(self, flag: str, name: str, url: str, names: list[str]) -> InputError:
         known = [*names, *self._derived, *(n for own in self._tables[1:] for n in own.columns)]
@@ -107,27 +112,35 @@ class Scope:
         return InputError(f"{url} has no column {name!r} ({flag}).{hint}{_REMEDIES.get(flag, '')}")
 
     def _look(self, table: Table, name: str) -> Look | None:
-        looks, folders = set(), set()
+        looks, folders, backslashes = set(), set(), {}
         for shard in table.shards:
             if shard.looks and name in shard.looks:
                 looks.add(shard.looks[name])
+                backslashes[shard.looks[name].backslashes] = shard.url
             elif found := in_folders(shard.url, name):
                 folders.add(found[-1])
             elif shard.looks is None:
                 return None
+        if not self._is_guess and {"as escapes", "as text"} <= backslashes.keys():
+            raise InputError(
+                f"The backslashes in column {name!r} are escapes in {backslashes['as escapes']}, "
+                f"but may be text in {backslashes['as text']}, so equal values might not match. "
+                'Save all shards with their quotes doubled, as "".'
+            )
         spelled = pa.array(sorted(filter(None, folders - {*self._missing[name]})), pa.string())
         return numerals.widest([*sorted(looks), numerals.look(numerals.forms(spelled))])
 
     def expression(self, flag: str, expression: str) -> Derived:
         """Text that spells numbers is given as numbers, unless the expression needs it as text."""
-        inputs, numeric = [], []
+        inputs, numeric, as_text = [], [], expressions.wanted_as_text(flag, expression)
         for name in expressions.check(flag, expression):
             column = self.find(flag, name)
-            column_types.check_comparable(column.what, column.kinds, zones_matter=True)
+            column_types.check_comparable(column.what, column.kinds)
             kind = column_types.for_sql(column_types.common(column.what, column.kinds))
             inputs.append(Input(name, column, kind))
-            if isinstance(column, Stored) and column.look and column.look.number_type:
-                numeric.append(inputs[-1]._replace(kind=column.look.number_type))
+            look = column.look if isinstance(column, Stored) else None
+            if look and look.number_type and name.lower() not in as_text:
+                numeric.append(inputs[-1]._replace(kind=look.number_type))
         fewest_text_first = (combinations(numeric, n) for n in range(len(numeric), -1, -1))
         errors, zone = [], self._job.time_zone
         for numbers in islice(chain.from_iterable(fewest_text_first), _MOST_TYPINGS):
@@ -138,8 +151,21 @@ class Scope:
             except (duckdb.Error, pa.ArrowException) as error:
                 errors.append(error)
             else:
+                _check_order(flag, expression, list(typed.values()))
                 return Derived(f"of {flag}", {kind: flag}, (), expression, (*typed.values(),), zone)
         raise SettingsError(f"{flag}: {sql.cause(errors[0])}.{_why_text(inputs)}")
+
+
+def _check_order(flag: str, expression: str, inputs: Sequence[Input]) -> None:
+    """One placeholder in each of two columns of numbers would put 1000 before 900."""
+    ordered = expressions.ordered_together(flag, expression)
+    texts = [own for own in inputs if own.name.lower() in ordered and values.is_text(own.kind)]
+    for own in texts:
+        if isinstance(own.column, Stored) and own.column.look and own.column.look.has_numbers:
+            raise SettingsError(
+                f"{flag} would compare the numbers in {own.name!r} by the alphabet."
+                f"{_why_text(texts)} If that is meant, write ::varchar."
+            )
 
 
 def _why_text(inputs: Sequence[Input]) -> str:
@@ -148,5 +174,5 @@ def _why_text(inputs: Sequence[Input]) -> str:
         for own in inputs
         if isinstance(own.column, Stored) and own.column.look and own.column.look.example
     ]
-    remedy = " Convert text with ::timestamp, ::double or try_cast(... AS double)."
+    remedy = " Convert text with ::timestamptz, ::double or try_cast(... AS double)."
     return "".join(hints[:3]) + remedy * bool(hints)

@@ -29,6 +29,8 @@ class Chunk(NamedTuple):
     columns: dict[str, pa.Array]
     #: The wanted columns that hold lists or records, as JSON.
     nested: frozenset[str] = frozenset()
+    #: Whether `\\` was read as an escape, where the format leaves that open.
+    has_escapes: bool | None = None
 
 
 @dataclass

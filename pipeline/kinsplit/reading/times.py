@@ -20,8 +20,10 @@ from kinsplit.setting_types import TIME_UNITS
 #: The time of an undated row. It sorts before every real time.
 UNDATED = np.iinfo(np.int64).min
 DAY_US = 86_400 * 10**6
-#: The years 1 to 9999, in microseconds since 1970.
-_YEARS = (-62_135_596_800 * 10**6, 253_402_300_800 * 10**6)
+#: The years 1000 to 9999, in microseconds since 1970. An earlier one is a misread two-digit year.
+_YEARS = (-30_610_224_000 * 10**6, 253_402_300_800 * 10**6)
+#: 0001-01-01, which .NET and Go write for no time.
+_ZERO_TIME = -62_135_596_800 * 10**6
 #: A number has the unit that puts it between 1979 and 2103. No number is there in two units.
 _LIKELY = (3e14, 4.2e15)
 
@@ -65,7 +67,7 @@ def _is_native(kind: pa.DataType) -> bool:
 
 
 def _microseconds(expression: str, cells: pa.Array, zone: str) -> Ints:
-    """A time outside the years 1 to 9999 is undated."""
+    """A time outside the years 1000 to 9999 is undated."""
     times = sql.evaluate(expression, {"v": cells}, zone).fill_null(UNDATED).to_numpy()
     return np.where((times >= _YEARS[0]) & (times < _YEARS[1]), times, UNDATED)
 
@@ -140,13 +142,13 @@ def _native(cells: pa.Array, zone: str) -> tuple[Ints, pa.Array]:
     else:
         scale = int(TIME_UNITS[stamps.type.unit])
         times = np.clip(ticks, -(2**62) // scale, 2**62 // scale) * scale
-    is_dated = _mask(cells.is_valid()) & (times != _YEARS[0])
+    is_dated = _mask(cells.is_valid()) & (times != _ZERO_TIME)
     is_wild = is_dated & ((times < _YEARS[0]) | (times >= _YEARS[1]))
     is_dated &= ~is_wild
     if zone != "UTC" and not stamps.type.tz:
         local = pa.array(times, pa.timestamp("us"), mask=~is_dated)
         times = _microseconds("epoch_us(v::TIMESTAMPTZ)", local, zone)
-    wild = pa.scalar("a time outside the years 1 to 9999", pa.large_string())
+    wild = pa.scalar("a time outside the years 1000 to 9999", pa.large_string())
     return np.where(is_dated, times, UNDATED), pc.if_else(is_wild, wild, None)
 
 

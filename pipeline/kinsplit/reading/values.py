@@ -14,8 +14,8 @@ class BadValueError(ValueError):
     """A value that cannot be read, and its index in the array."""
 
     def __init__(self, index: int, problem: str) -> None:
-        super().__init__(problem)
-        self.index = index
+        super().__init__(index, problem)
+        self.index, self.problem = index, problem
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
@@ -76,6 +76,13 @@ def as_bytes(values: pa.Array) -> pa.Array:
         values = values.cast(pa.large_string())
     spelled = values.cast(pa.large_binary())
     return pc.if_else(pc.equal(pc.binary_length(spelled), 0), None, spelled)
+
+
+def without_point_zero(spellings: pa.Array) -> pa.Array:
+    """Pandas writes 7 as `7.0` in the text shards where some values are missing."""
+    if not pc.any(pc.match_substring(spellings, ".0")).as_py():
+        return spellings
+    return pc.replace_substring_regex(spellings, r"^(-?\d+)\.0+$", r"\1")
 
 
 def as_type(values: pa.Array, kind: pa.DataType) -> pa.Array:
