@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import duckdb
@@ -51,8 +51,9 @@ def _enclosed(expression: str) -> str:
     return f"({expression}\n)"
 
 
-def _nodes(what: str, expression: str) -> list[dict[str, Any]]:
-    """Every node of the expression's tree."""
+@lru_cache
+def _nodes(what: str, expression: str) -> tuple[dict[str, Any], ...]:
+    """Every node of the expression's tree. Callers share them, and must not change them."""
     nodes: list[dict[str, Any]] = []
 
     def collect(node: dict[str, Any]) -> dict[str, Any]:
@@ -72,7 +73,7 @@ def _nodes(what: str, expression: str) -> list[dict[str, Any]]:
         raise SettingsError(f"{what} is nested too deeply. Derive it in steps.") from None
     if parsed["error"]:
         raise SettingsError(f"{what} is not one SQL expression: {parsed['error_message']}.")
-    return nodes
+    return tuple(nodes)
 
 
 def _unstable_part(node: dict[str, Any]) -> str | None:
