@@ -24,6 +24,8 @@ class Column:
     kinds: dict[pa.DataType, str]
     #: The spellings that mean empty.
     missing: tuple[str, ...]
+    #: For a stored column of text tables or of partition folders.
+    look: Look | None = field(default=None, kw_only=True)
     #: Whether it ties or joins rows, so that the text `7.0` must equal 7.
     is_key: bool = field(default=False, kw_only=True)
 
@@ -32,8 +34,6 @@ class Column:
 class Stored(Column):
     table: int
     name: str
-    #: For a column of text tables or of partition folders.
-    look: Look | None
     #: Whether spaces around a value are dropped.
     is_trimmed: bool = False
 

@@ -54,7 +54,7 @@ class Frame:
     def cells(self, column: Column) -> pa.Array:
         """The values as a setting uses them, with a point for a decimal comma."""
         own = self.values(column)
-        has_commas = isinstance(column, Stored) and column.look and column.look.has_decimal_commas
+        has_commas = column.look and column.look.has_decimal_commas
         return numerals.with_points(own) if has_commas and values.is_text(own.type) else own
 
     def spelled(self, column: Column) -> pa.Array:
@@ -76,7 +76,7 @@ class Frame:
         return pc.utf8_trim(own, " ") if is_trimmed else own
 
     def _input(self, own: Input) -> pa.Array:
-        if isinstance(own.column, Stored) and own.column.look and values.is_number(own.kind):
+        if own.column.look and values.is_number(own.kind):
             with self.naming(own.column, "Use the column as text, with ::varchar"):
                 return numerals.as_numbers(self.values(own.column).cast(pa.string()), own.kind)
         return self.in_type(own.column, own.kind)

@@ -53,7 +53,7 @@ class Recipe(NamedTuple):
 def _single(column: Column, *, is_compared: bool = True) -> Column:
     """Refuse a column whose values have no spelling, or spellings that could not match."""
     for kind, source in column.kinds.items():
-        is_json = isinstance(column, Stored) and column.look and column.look.kind == "nested"
+        is_json = column.look and column.look.kind == "nested"
         if is_json or pa.types.is_nested(kind) or pa.types.is_interval(kind):
             raise InputError(
                 f"{source}: column {column.what} is a {'list or record' if is_json else kind}. "
@@ -145,7 +145,7 @@ def vector_column(scope: Scope, name: str) -> tuple[Column, list[np.dtype[np.gen
     """The embedding column, and the types of its numbers."""
     flag = "--embedding-column"
     column = scope.find(flag, name)
-    if isinstance(column, Stored) and column.look and not column.look.number_type:
+    if column.look and not column.look.number_type:
         quoted = '"' + name.replace('"', '""') + '"'
         column = replace(scope.expression(flag, f"{quoted}::DOUBLE[]"), what=column.what)
     if columns.last_table(column) != METADATA:

@@ -73,7 +73,7 @@ class Scope:
         if (number, name) not in self._stored:
             kinds, look = self._survey(flag, self._tables[number], name)
             missing = tuple(self._missing[name])
-            self._stored[number, name] = Stored("", kinds, missing, number, name, look)
+            self._stored[number, name] = Stored("", kinds, missing, number, name, look=look)
         return replace(self._stored[number, name], what=f"{name!r} ({flag})")
 
     def _survey(
@@ -138,9 +138,8 @@ class Scope:
             column_types.check_comparable(column.what, column.kinds)
             kind = column_types.for_sql(column_types.common(column.what, column.kinds))
             inputs.append(Input(name, column, kind))
-            look = column.look if isinstance(column, Stored) else None
-            if look and look.number_type and name.lower() not in as_text:
-                numeric.append(inputs[-1]._replace(kind=look.number_type))
+            if column.look and column.look.number_type and name.lower() not in as_text:
+                numeric.append(inputs[-1]._replace(kind=column.look.number_type))
         fewest_text_first = (combinations(numeric, n) for n in range(len(numeric), -1, -1))
         errors, zone = [], self._job.time_zone
         for numbers in islice(chain.from_iterable(fewest_text_first), _MOST_TYPINGS):
@@ -161,7 +160,7 @@ def _check_order(flag: str, expression: str, inputs: Sequence[Input]) -> None:
     ordered = expressions.ordered_together(flag, expression)
     texts = [own for own in inputs if own.name.lower() in ordered and values.is_text(own.kind)]
     for own in texts:
-        if isinstance(own.column, Stored) and own.column.look and own.column.look.has_numbers:
+        if own.column.look and own.column.look.has_numbers:
             raise SettingsError(
                 f"{flag} would compare the numbers in {own.name!r} by the alphabet."
                 f"{_why_text(texts)} If that is meant, write ::varchar."
@@ -172,7 +171,7 @@ def _why_text(inputs: Sequence[Input]) -> str:
     hints = [
         f" {own.name!r} is text, such as {own.column.look.example!r}."
         for own in inputs
-        if isinstance(own.column, Stored) and own.column.look and own.column.look.example
+        if own.column.look and own.column.look.example
     ]
     remedy = " Convert text with ::timestamptz, ::double or try_cast(... AS double)."
     return "".join(hints[:3]) + remedy * bool(hints)
