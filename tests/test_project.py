@@ -3,15 +3,14 @@
 import re
 from pathlib import Path
 
-import kinsplit
+from kinsplit.cli.main import cli
 from kinsplit.cli.options import make_job
-from kinsplit.job import flag
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "pipeline/kinsplit"
 LAYERS = ["kernel", "runtime", "reading", "groups", "search", "assignment", "seal", "output"]
-LAYERS += ["references", "history", "forecast", "planning", "linking", "splitting", "driver"]
-LAYERS += ["finished", "cli"]
+LAYERS += ["references", "history", "presenting", "forecast", "planning", "linking", "attempts"]
+LAYERS += ["splitting", "auditing", "calibration", "driver", "using", "inspecting", "cli"]
 #: These pages name other programs' flags too.
 DEPLOYMENT = {
     f"{n}.md" for n in ("container", "kubernetes", "slurm", "airflow", "dagster", "cluster")
@@ -33,14 +32,15 @@ def test_imports_point_one_way():
 
 
 def test_the_manual_names_every_setting_and_no_other():
-    flags = {flag(field.alias or name) for name, field in kinsplit.Job.model_fields.items()}
+    flags = {name for own in cli.commands.values() for p in own.params for name in p.opts}
+    flags = {name for name in flags if name.startswith("--")}
     named = {p.name: set(re.findall(r"`(--[a-z-]+)", p.read_text())) for p in ROOT.glob("docs/*")}
     assert named["settings.md"] == flags
     assert set().union(*(own for name, own in named.items() if name not in DEPLOYMENT)) == flags
 
 
 def test_the_manual_names_every_warning():
-    codes = re.findall(r'code="(\w+)"', "".join(map(Path.read_text, PACKAGE.glob("output/*.py"))))
+    codes = re.findall(r'code="(\w+)"', "".join(map(Path.read_text, PACKAGE.rglob("*.py"))))
     listed = (ROOT / "docs/output.md").read_text().partition("## Warnings")[2]
     assert codes
     assert not [code for code in codes if f"`{code}`" not in listed]

@@ -1,20 +1,23 @@
 """Split an image corpus into train, validation and test sets that do not leak."""
 
-import os
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from kinsplit import events  # noqa: F401  (it sets up the logger)
 from kinsplit.errors import InputError, KinsplitError, OutputTakenError, RetryError, SettingsError
+from kinsplit.inspections import Audit, Calibration
 from kinsplit.job import Job
 from kinsplit.outcome import recorded
 from kinsplit.report import Report
+from kinsplit.requests import Reading, Request
 from kinsplit.version import __version__
 
 if TYPE_CHECKING:
     from distributed import Client
 
-    from kinsplit.finished import Split
+    from kinsplit.answers import Explanation
+    from kinsplit.inspection_reports import AuditReport, CalibrationReport
+    from kinsplit.using.finished import Path
+    from kinsplit.using.split import Split
 
 __all__ = [
     "InputError",
@@ -25,6 +28,9 @@ __all__ = [
     "RetryError",
     "SettingsError",
     "__version__",
+    "audit",
+    "calibrate",
+    "explain",
     "open",
     "run",
 ]
@@ -52,10 +58,37 @@ def run(job: Job, client: "Client | None" = None) -> Report:
     return report
 
 
-def open(
-    output: str | os.PathLike[str], storage_option: Mapping[str, Any] | None = None
-) -> "Split":
-    """A finished split: its `report`, and `cv(ids)` for scikit-learn's `cv=` argument."""
-    from kinsplit.finished import Split
+def audit(
+    split: "Path | None" = None, /, *, client: "Client | None" = None, **settings: Any
+) -> "AuditReport":
+    """Count the leaks of any split. The settings are the flags of `kinsplit audit`.
 
-    return Split(output, storage_option or {})
+    `split` is a kinsplit output, whose own settings are then the defaults. A leak raises nothing:
+    see the report's `passed`.
+    """
+    from kinsplit import inspecting
+
+    settings = settings if split is None else inspecting.settings_of(split, settings)
+    return inspecting.audit(Audit(**settings), client)
+
+
+def calibrate(*, client: "Client | None" = None, **settings: Any) -> "CalibrationReport":
+    """What each threshold would do. The settings are the flags of `kinsplit calibrate`."""
+    from kinsplit import inspecting
+
+    return inspecting.calibrate(Calibration(**settings), client)
+
+
+def explain(output: "Path", id: object, other_id: object = None, **settings: Any) -> "Explanation":
+    """Why a row is where it is or, with two ids, the chain of pairs and keys between them."""
+    from kinsplit.using import explain, finished
+
+    other = None if other_id is None else str(other_id)
+    return explain.explain(finished.Finished(output, Request(**settings)), str(id), other)
+
+
+def open(output: "Path", **settings: Any) -> "Split":
+    """A finished split: its `report`, its sets, and `cv(ids)` for scikit-learn's `cv=` argument."""
+    from kinsplit.using import finished, split
+
+    return split.Split(finished.Finished(output, Reading(**settings)))

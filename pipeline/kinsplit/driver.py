@@ -1,4 +1,4 @@
-"""One run, from settings to `_SUCCESS`, whatever fails meanwhile and whoever else runs it."""
+"""One job, from settings to `_SUCCESS`, whatever fails meanwhile and whoever else runs it."""
 
 import logging
 import time
@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import cast
 
 from distributed import Client, KilledWorker
 
 from kinsplit import splitting
+from kinsplit.attempts import Command, attempt
 from kinsplit.errors import (
     BrokenPromiseError,
     DeniedError,
@@ -26,7 +28,6 @@ from kinsplit.job import Job
 from kinsplit.outcome import Outcome
 from kinsplit.output import claim as claims
 from kinsplit.output import commit as commits
-from kinsplit.output import notices
 from kinsplit.output.claim import Claim
 from kinsplit.output.files import PENDING, SUCCESS
 from kinsplit.planning import Planned, with_absolute_urls
@@ -34,7 +35,7 @@ from kinsplit.reading.corpus import describe
 from kinsplit.reading.headers import read_headers
 from kinsplit.reading.listing import list_corpus
 from kinsplit.reading.others import describe_others
-from kinsplit.report import Report
+from kinsplit.report import Findings, Report
 from kinsplit.runtime import access, cluster, store
 from kinsplit.runtime.access import Session
 from kinsplit.runtime.checkup import Presence
@@ -57,6 +58,12 @@ def run_job(
     tuning: Tuning = _DEFAULT_TUNING,
     outcome: Outcome | None = None,
 ) -> Report:
+    return cast("Report", perform(splitting.RUN, job, client, tuning, outcome))
+
+
+def perform(
+    command: Command, job: Job, client: Client | None, tuning: Tuning, outcome: Outcome | None
+) -> Findings:
     """`outcome` gets the output and the fingerprint as soon as they are known."""
     started, outcome = time.perf_counter(), outcome or Outcome()
     with access.using(Session(access.of(job))), ExitStack() as stack:
@@ -65,7 +72,7 @@ def run_job(
             stack.callback(store.remove_if_empty, folder)
         outcome.output, work = job.output, Work(str(job.work), job.output)
         listing, strays = list_corpus(job)
-        own = claims.new_claim(job.answer_settings(), claims.with_deleted_previous(job, listing))
+        own = claims.new_claim(job, claims.with_deleted_previous(job, listing))
         outcome.fingerprint = own.fingerprint
         held, report = claims.inspect(job.output, own)
         if report and not job.dry_run:
@@ -88,14 +95,14 @@ def run_job(
             tell("plan", message, rows=rows, shards=shards, fingerprint=claim.fingerprint)
             if job.dry_run:
                 return plan
-            if (report := _finish(planned, client)) is None:
+            if (report := _finish(command, planned, client)) is None:
                 # Another driver of this job claimed the folder just now, and saw other shards.
-                return run_job(job, client, tuning, outcome)
+                return perform(command, job, client, tuning, outcome)
         with _only_warned("the result is whole, but some scratch is left"):
             commits.tidy(job.output)
             if not (job.keep_work or report.settings.get("keep_work")):
                 work.clear()
-        notices.enforce(job, report)
+        command.enforce(job, report)
         return report
 
 
@@ -106,7 +113,7 @@ def _own_folders(job: Job) -> list[str]:
     return [*new, f"{job.output}/{PENDING}"]
 
 
-def _finish(planned: Planned, client: Client | None) -> Report | None:
+def _finish(command: Command, planned: Planned, client: Client | None) -> Findings | None:
     """The job's report, whichever driver finishes it."""
     job, claim = planned.job, None
     try:
@@ -116,7 +123,7 @@ def _finish(planned: Planned, client: Client | None) -> Report | None:
             claim = claims.stake(job.output, planned.claim)
             if claim.fingerprint != planned.claim.fingerprint:
                 return None
-            return _split(replace(planned, claim=claim), presence, size)
+            return _attempts(command, replace(planned, claim=claim), presence, size)
     except Exception as error:
         own = access.session().access
         if type(error) is RetryError:
@@ -135,7 +142,7 @@ def _finish(planned: Planned, client: Client | None) -> Report | None:
         raise
 
 
-def _split(planned: Planned, presence: Presence, size: Size) -> Report:
+def _attempts(command: Command, planned: Planned, presence: Presence, size: Size) -> Findings:
     def check_unfinished() -> None:
         if store.stat(f"{planned.job.output}/{SUCCESS}"):
             raise _FinishedError
@@ -145,12 +152,12 @@ def _split(planned: Planned, presence: Presence, size: Size) -> Report:
         presence.check()
 
     try:
-        return splitting.attempt(planned, presence.client, size, watch)
+        return attempt(command, planned, presence.client, size, watch)
     except LostFileError as error:
         check_unfinished()
         tell("restart", f"storage: {error} The stages run again.", logging.WARNING)
     planned.work.forget()
-    return splitting.attempt(planned, presence.client, size, watch)
+    return attempt(command, planned, presence.client, size, watch)
 
 
 def _release(job: Job, work: Work, claim: Claim | None, error: KinsplitError) -> None:

@@ -2,6 +2,9 @@
 
 import signal
 
+#: `audit` has found a leak. That is an answer, so the library returns it and raises nothing.
+LEAK_EXIT_CODE = 4
+
 
 class KinsplitError(Exception):
     """A failure whose message names the cause and the remedy."""

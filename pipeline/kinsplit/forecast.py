@@ -289,8 +289,7 @@ class Forecast:
 
     def _compare(self, comparisons: float, usual_seconds: float) -> float:
         """Their seconds. Codes reject less at a low threshold, until a product takes over."""
-        assert self.job.threshold is not None
-        slower = math.exp2(max(0, 0.9 - self.job.threshold) / _DOUBLING_THRESHOLD)
+        slower = math.exp2(max(0, 0.9 - (self.job.threshold or 1)) / _DOUBLING_THRESHOLD)
         product = self.corpus.width * _MULTIPLIED_VALUE
         return comparisons * min(usual_seconds * slower, usual_seconds + product)
 

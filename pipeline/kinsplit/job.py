@@ -1,22 +1,16 @@
 """Every setting, declared once, for the flags, the job file and `Job` alike."""
 
-from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 from zoneinfo import ZoneInfo
 
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
-    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
-from kinsplit.errors import SettingsError
-from kinsplit.names import did_you_mean
 from kinsplit.setting_types import (
     Derivations,
     Duration,
@@ -37,7 +31,7 @@ from kinsplit.setting_types import (
     Values,
     Zone,
 )
-from kinsplit.storage_options import scrubbed
+from kinsplit.settings import Settings, about, flag
 
 #: Settings that mean nothing without another.
 _NEEDS = {
@@ -81,229 +75,221 @@ _NEEDS_TIME = (
 )
 
 
-def flag(name: str) -> str:
-    """The command-line spelling of a setting."""
-    return "--" + name.replace("_", "-")
-
-
-def _about(topic: str, metavar: str, text: str, *, changes_answer: bool = True) -> Any:
-    """How a setting appears in `--help`, and whether the fingerprint covers it."""
-    extra: dict[str, Any] = {"topic": topic, "metavar": metavar, "changes_answer": changes_answer}
-    return Field(description=text, json_schema_extra=extra)
-
-
-class Job(BaseModel):
+class Job(Settings):
     """The settings of one split, validated once. Bad ones raise `SettingsError`."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    command: ClassVar[str] = "run"
 
     metadata: Annotated[
         Urls,
         Field(min_length=1),
-        _about("Input", "URL", "Parquet, CSV or JSON Lines: a file, folder, glob or @LIST."),
+        about("Input", "URL", "Parquet, CSV or JSON Lines: a file, folder, glob or @LIST."),
     ]
     embeddings: Annotated[
-        Urls, _about("Input", "URL", ".npy or .npz shards, or Parquet files of ids and vectors.")
+        Urls, about("Input", "URL", ".npy or .npz shards, or Parquet files of ids and vectors.")
     ] = ()
     embedding_column: Annotated[
-        Name | None, _about("Input", "NAME", "The list column, or .npz member, with the vectors.")
+        Name | None, about("Input", "NAME", "The list column, or .npz member, with the vectors.")
     ] = None
     embedding_id: Annotated[
-        Name | None, _about("Input", "COLUMN", "The id column of --embeddings. Default: --id.")
+        Name | None, about("Input", "COLUMN", "The id column of --embeddings. Default: --id.")
     ] = None
-    id: Annotated[Name, _about("Input", "COLUMN", "The column of unique ids.")] = "id"
+    id: Annotated[Name, about("Input", "COLUMN", "The column of unique ids.")] = "id"
     positional_ids: Annotated[
-        bool, _about("Input", "", "Use shard name and row number as the id.")
+        bool, about("Input", "", "Use shard name and row number as the id.")
     ] = False
     encoding: Annotated[
-        Encoding, _about("Input", "NAME", "The encoding of CSV and JSON Lines files.")
+        Encoding, about("Input", "NAME", "The encoding of CSV and JSON Lines files.")
     ] = "utf-8"
 
     join: Annotated[
-        Urls, _about("Columns", "TABLE", "A side table, whose columns are added to the rows.")
+        Urls, about("Columns", "TABLE", "A side table, whose columns are added to the rows.")
     ] = ()
     join_on: Annotated[
         JoinColumns,
-        _about("Columns", "COLUMN", "What a side table is matched on: COLUMN or OURS=THEIRS."),
+        about("Columns", "COLUMN", "What a side table is matched on: COLUMN or OURS=THEIRS."),
     ] = ()
     derive: Annotated[
-        Derivations, _about("Columns", "NAME=SQL", "A new column, from a DuckDB expression.")
+        Derivations, about("Columns", "NAME=SQL", "A new column, from a DuckDB expression.")
     ] = ()
     where: Annotated[
-        Names, _about("Columns", "SQL", "A condition. Rows that fail it are excluded as filtered.")
+        Names, about("Columns", "SQL", "A condition. Rows that fail it are excluded as filtered.")
     ] = ()
     missing: Annotated[
-        Values, _about("Columns", "VALUE", "A value that means empty, or COLUMN=VALUE.")
+        Values, about("Columns", "VALUE", "A value that means empty, or COLUMN=VALUE.")
     ] = ()
 
     threshold: Annotated[
         float | None,
         Field(gt=0, le=1),
-        _about("Groups", "COSINE", "The least cosine of a pair. Required with embeddings."),
+        about("Groups", "COSINE", "The least cosine of a pair. Required with embeddings."),
     ] = None
     group_by: Annotated[
-        Keys, _about("Groups", "KEY", "A column, or several joined by +, whose values tie rows.")
+        Keys, about("Groups", "KEY", "A column, or several joined by +, whose values tie rows.")
     ] = ()
     pairs: Annotated[
-        Urls, _about("Groups", "TABLE", "Known pairs: each row has the ids of two rows to tie.")
+        Urls, about("Groups", "TABLE", "Known pairs: each row has the ids of two rows to tie.")
     ] = ()
     pair_columns: Annotated[
-        TwoColumns, _about("Groups", "A,B", "The two id columns of --pairs.")
+        TwoColumns, about("Groups", "A,B", "The two id columns of --pairs.")
     ] = "id_a,id_b"
     search_recall: Annotated[
         float,
         Field(gt=0, le=1),
-        _about("Groups", "SHARE", "The search's aim for pairs right at the threshold."),
+        about("Groups", "SHARE", "The search's aim for pairs right at the threshold."),
     ] = 0.99
     seal: Annotated[
         Literal["exact", "exact-any-cost", "sample"],
-        _about("Groups", "", "Which held-out rows are compared with the whole corpus."),
+        about("Groups", "", "Which held-out rows are compared with the whole corpus."),
     ] = "exact"
 
     giant_groups: Annotated[
         Literal["train", "cut"],
-        _about("Groups", "", "Keep giant groups in train, or hold out pieces of them."),
+        about("Groups", "", "Keep giant groups in train, or hold out pieces of them."),
     ] = "train"
 
     label: Annotated[
-        Name | None, _about("Classes", "COLUMN", "The target: a class, a list of them or a number.")
+        Name | None, about("Classes", "COLUMN", "The target: a class, a list of them or a number.")
     ] = None
     label_type: Annotated[
         Literal["auto", "class", "number"],
-        _about("Classes", "", "Numbers are balanced in quantile bins. Floats are numbers."),
+        about("Classes", "", "Numbers are balanced in quantile bins. Floats are numbers."),
     ] = "auto"
     stratify_by: Annotated[
-        Names, _about("Classes", "COLUMN", "A column to balance. Default: the label.")
+        Names, about("Classes", "COLUMN", "A column to balance. Default: the label.")
     ] = ()
-    no_stratify: Annotated[bool, _about("Classes", "", "Balance nothing.")] = False
+    no_stratify: Annotated[bool, about("Classes", "", "Balance nothing.")] = False
     min_per_class: Annotated[
         int | None,
         Field(ge=1, le=10**6),
-        _about("Classes", "N", "The least rows of a class in each held-out set. Adds weights."),
+        about("Classes", "N", "The least rows of a class in each held-out set. Adds weights."),
     ] = None
 
     test_where: Annotated[
-        Name | None, _about("Sets", "SQL", "A condition. The rows that pass it are the test set.")
+        Name | None, about("Sets", "SQL", "A condition. The rows that pass it are the test set.")
     ] = None
-    validation_where: Annotated[Name | None, _about("Sets", "SQL", "The same, for validation.")] = (
+    validation_where: Annotated[Name | None, about("Sets", "SQL", "The same, for validation.")] = (
         None
     )
     train_only: Annotated[
-        Name | None, _about("Sets", "SQL", "A condition. The rows that pass it may only train.")
+        Name | None, about("Sets", "SQL", "A condition. The rows that pass it may only train.")
     ] = None
     folds: Annotated[
         int | None,
         Field(ge=2, le=50),
-        _about("Sets", "K", "Cross-validation folds, in place of the validation set."),
+        about("Sets", "K", "Cross-validation folds, in place of the validation set."),
     ] = None
 
     expected_accuracy: Annotated[
-        float, Field(gt=0, lt=1), _about("Sizes", "SHARE", "The accuracy that you expect.")
+        float, Field(gt=0, lt=1), about("Sizes", "SHARE", "The accuracy that you expect.")
     ] = 0.9
     metric_sd: Annotated[
         float | None,
         Field(ge=1e-30, le=1e30),
-        _about("Sizes", "S", "For another mean score: its standard deviation among rows."),
+        about("Sizes", "S", "For another mean score: its standard deviation among rows."),
     ] = None
     half_width: Annotated[
         float,
         Field(gt=0),
-        _about("Sizes", "H", "The margin of error that you accept on that score."),
+        about("Sizes", "H", "The margin of error that you accept on that score."),
     ] = 0.01
     confidence: Annotated[
-        float, Field(ge=0.5, lt=1), _about("Sizes", "SHARE", "The confidence level of the margin.")
+        float, Field(ge=0.5, lt=1), about("Sizes", "SHARE", "The confidence level of the margin.")
     ] = 0.95
     group_correlation: Annotated[
-        float, Field(ge=0, le=1), _about("Sizes", "RHO", "How alike errors are within a group.")
+        float, Field(ge=0, le=1), about("Sizes", "RHO", "How alike errors are within a group.")
     ] = 1.0
     test_size: Annotated[
-        Size | None, _about("Sizes", "SIZE", "Rows (5000, 0) or a share (0.2), not the formula.")
+        Size | None, about("Sizes", "SIZE", "Rows (5000, 0) or a share (0.2), not the formula.")
     ] = None
-    validation_size: Annotated[
-        Size | None, _about("Sizes", "SIZE", "The same, for validation.")
-    ] = None
+    validation_size: Annotated[Size | None, about("Sizes", "SIZE", "The same, for validation.")] = (
+        None
+    )
     max_held_out_share: Annotated[
         float,
         Field(gt=0, lt=0.5),
-        _about("Sizes", "SHARE", "The most that the formula takes for each set."),
+        about("Sizes", "SHARE", "The most that the formula takes for each set."),
     ] = 0.2
     max_group_rows: Annotated[
         int | None,
         Field(ge=1, lt=2**62),
-        _about("Sizes", "N", "Larger groups stay in train. Default: 100 or the 99th percentile."),
+        about("Sizes", "N", "Larger groups stay in train. Default: 100 or the 99th percentile."),
     ] = None
-    seed: Annotated[int, Field(ge=0, lt=2**63), _about("Sizes", "N", "The seed of the draw.")] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**63), about("Sizes", "N", "The seed of the draw.")] = 0
 
     time: Annotated[
         Name | None,
-        _about("Time", "COLUMN", "The capture time: train, then validation, then test."),
+        about("Time", "COLUMN", "The capture time: train, then validation, then test."),
     ] = None
     time_format: Annotated[
         TimeFormat | None,
-        _about("Time", "FORMAT", "A strptime pattern, or a number's unit: s, ms, us or ns."),
+        about("Time", "FORMAT", "A strptime pattern, or a number's unit: s, ms, us or ns."),
     ] = None
     time_zone: Annotated[
-        Zone, _about("Time", "ZONE", "The zone of times without one, such as Europe/Paris.")
+        Zone, about("Time", "ZONE", "The zone of times without one, such as Europe/Paris.")
     ] = "UTC"
     validation_from: Annotated[
-        Moment | None, _about("Time", "TIME", "The start of validation. Default: automatic.")
+        Moment | None, about("Time", "TIME", "The start of validation. Default: automatic.")
     ] = None
     test_from: Annotated[
-        Moment | None, _about("Time", "TIME", "The start of test. Default: automatic.")
+        Moment | None, about("Time", "TIME", "The start of test. Default: automatic.")
     ] = None
     gap: Annotated[
         Duration,
-        _about("Time", "DURATION", "Time left unused before each cutoff, such as 7d."),
+        about("Time", "DURATION", "Time left unused before each cutoff, such as 7d."),
     ] = timedelta()
     hold_out_old_groups: Annotated[
-        bool, _about("Time", "", "Also draw groups that began earlier, losing their earlier rows.")
+        bool, about("Time", "", "Also draw groups that began earlier, losing their earlier rows.")
     ] = False
     undated: Annotated[
-        Literal["exclude", "train"], _about("Time", "", "Where rows without a time go.")
+        Literal["exclude", "train"], about("Time", "", "Where rows without a time go.")
     ] = "exclude"
 
     previous: Annotated[
-        Url | None, _about("History", "OUTPUT", "An earlier split of this corpus, to continue.")
+        Url | None, about("History", "OUTPUT", "An earlier split of this corpus, to continue.")
     ] = None
     roll_forward: Annotated[
-        bool, _about("History", "", "Advance its cutoffs, and so draw a new test set.")
+        bool, about("History", "", "Advance its cutoffs, and so draw a new test set.")
     ] = False
 
     reference_embeddings: Annotated[
-        Urls, _about("References", "URL", "Vectors. Rows that pair with one are excluded.")
+        Urls, about("References", "URL", "Vectors. Rows that pair with one are excluded.")
     ] = ()
     reference_metadata: Annotated[
-        Urls, _about("References", "URL", "A table. Rows that share a key's value are excluded.")
+        Urls, about("References", "URL", "A table. Rows that share a key's value are excluded.")
     ] = ()
 
     output: Annotated[
-        Url, _about("Output", "URL", "The folder for the result.", changes_answer=False)
+        Url, about("Output", "URL", "The folder for the result.", changes_answer=False)
     ]
     work: Annotated[
         Url | None,
-        _about(
+        about(
             "Output",
             "URL",
             "Scratch that all workers reach. Default: OUTPUT.work",
             changes_answer=False,
         ),
     ] = None
+    image_column: Annotated[
+        Name | None, about("Output", "COLUMN", "Each image's path or URL, for report.html.")
+    ] = None
     keep_work: Annotated[
         bool,
-        _about("Output", "", "Keep the scratch, for later jobs to reuse.", changes_answer=False),
+        about("Output", "", "Keep the scratch, for later jobs to reuse.", changes_answer=False),
     ] = False
     max_excluded_share: Annotated[
         float,
         Field(ge=0, le=1),
-        _about("Output", "SHARE", "Fail if more rows are excluded.", changes_answer=False),
+        about("Output", "SHARE", "Fail if more rows are excluded.", changes_answer=False),
     ] = 0.25
     strict: Annotated[
         bool,
-        _about("Output", "", "Fail where size or balance is not met.", changes_answer=False),
+        about("Output", "", "Fail where size or balance is not met.", changes_answer=False),
     ] = False
     dry_run: Annotated[
         bool,
-        _about(
+        about(
             "Output", "", "Check the inputs, print the plan, write nothing.", changes_answer=False
         ),
     ] = False
@@ -311,27 +297,27 @@ class Job(BaseModel):
     as_json: Annotated[
         bool,
         Field(alias="json"),
-        _about("Output", "", "Print the report as JSON.", changes_answer=False),
+        about("Output", "", "Print the report as JSON.", changes_answer=False),
     ] = False
     result_file: Annotated[
         LocalPath | None,
-        _about("Output", "PATH", "A JSON result, on success and on failure.", changes_answer=False),
+        about("Output", "PATH", "A JSON result, on success and on failure.", changes_answer=False),
     ] = None
     log_format: Annotated[
         Literal["text", "json"],
-        _about("Output", "", "The form of the command's standard error.", changes_answer=False),
+        about("Output", "", "The form of the command's standard error.", changes_answer=False),
     ] = "text"
 
     storage_option: Annotated[
         StorageOptions,
         Field(repr=False, exclude=True),
-        _about(
+        about(
             "Cluster", "KEY=VALUE", "For the store, such as endpoint_url=URL.", changes_answer=False
         ),
     ] = ()
     patience: Annotated[
         Duration,
-        _about(
+        about(
             "Cluster",
             "DURATION",
             "How long to wait for a failing store, or for a worker.",
@@ -340,7 +326,7 @@ class Job(BaseModel):
     ] = timedelta(minutes=2)
     scheduler: Annotated[
         Name | None,
-        _about(
+        about(
             "Cluster",
             "ADDRESS",
             "A running Dask scheduler. Default: DASK_SCHEDULER_ADDRESS, or a local cluster.",
@@ -350,20 +336,14 @@ class Job(BaseModel):
     workers: Annotated[
         int | None,
         Field(ge=1, le=1024),
-        _about("Cluster", "N", "Local workers. Default: fits the machine.", changes_answer=False),
+        about("Cluster", "N", "Local workers. Default: fits the machine.", changes_answer=False),
     ] = None
     worker_memory: Annotated[
         Memory | None,
-        _about(
+        about(
             "Cluster", "BYTES", "Memory of each local worker, such as 2GiB.", changes_answer=False
         ),
     ] = None
-
-    def __init__(self, /, **settings: Any) -> None:
-        try:
-            super().__init__(**settings)
-        except ValidationError as error:
-            raise SettingsError("\n".join(map(_explain, error.errors()))) from None
 
     @property
     def has_vectors(self) -> bool:
@@ -423,6 +403,21 @@ class Job(BaseModel):
         return [(ours, theirs or ours) for ours, _, theirs in (on.partition("=") for on in given)]
 
     @property
+    def more_columns(self) -> list[tuple[str, str]]:
+        """The columns that the rows stage does not read, each as its flag and its name."""
+        return [("--image-column", self.image_column)] if self.image_column else []
+
+    @property
+    def more_tables(self) -> list[tuple[str, str]]:
+        """The tables that only this command reads, each as its flag and its URL."""
+        return []
+
+    @property
+    def more_names(self) -> list[str]:
+        """The columns that it may read of those."""
+        return []
+
+    @property
     def link_names(self) -> tuple[str, ...]:
         """What ties rows besides their vectors, in the order of the links' `key` numbers."""
         return (*self.group_by, *(f"--pairs {url}" for url in self.pairs))
@@ -432,24 +427,18 @@ class Job(BaseModel):
         """Whether the held-out sets and the cutoffs are those of an earlier split."""
         return bool(self.previous) and not self.roll_forward
 
+    def stated(self) -> dict[str, Any]:
+        """The settings as a report gives them."""
+        return self.model_dump(mode="json", by_alias=True, include={*self.names().values()})
+
     def answer_settings(self) -> dict[str, Any]:
         """The settings that change the manifests, as JSON values.
 
         Defaults are left out, so that a release with more settings gives the same fingerprint.
         """
-        names = {name for name in Job.model_fields if describe(name)["changes_answer"]}
+        names = {name for name in self.names().values() if self.describe(name)["changes_answer"]}
         names -= {"seal"} if self.seal == "exact-any-cost" and not self.folds else set()
         return self.model_dump(mode="json", include=names, exclude_defaults=True)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _refuse_true_as_a_number(cls, value: object, info: ValidationInfo) -> object:
-        if (
-            isinstance(value, bool)
-            and cls.model_fields[str(info.field_name)].annotation is not bool
-        ):
-            raise ValueError("give a value, not true or false")
-        return value
 
     @field_validator("validation_from", "test_from")
     @classmethod
@@ -463,33 +452,34 @@ class Job(BaseModel):
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         for (first, second), why in _CONFLICTS.items():
-            if self._is_set(first) and self._is_set(second):
+            if self.is_set(first) and self.is_set(second):
                 both = f"{flag(first)} and {flag(second)}"
                 raise ValueError(f"{both} conflict{f': {why}' * bool(why)}. Leave one out.")
         least, most = (1e-6 * (self.metric_sd or 1), 10 * self.metric_sd if self.metric_sd else 0.5)
-        if not least <= self.half_width <= most:
+        if not least <= self.half_width <= most and "half_width" in self.names():
             unit = "in the unit of --metric-sd" if self.metric_sd else "a share"
             raise ValueError(
                 f"--half-width {self.half_width:g}: give {least:g} to {most:g}. It is {unit}."
             )
-        if self.has_vectors and self.threshold is None:
+        if self.has_vectors and self.threshold is None and self.command != "calibrate":
             raise ValueError(
                 "--threshold is required with embeddings: the least cosine at which two images "
-                "are near-duplicates. It depends on the embedding model; 0.9 suits DINOv2."
+                "are near-duplicates. It depends on the embedding model: run `kinsplit calibrate` "
+                "on the same input to see what each value would do."
             )
         for name in ("threshold", "search_recall", "reference_embeddings", "giant_groups"):
-            if self._is_set(name) and not self.has_vectors:
+            if self.is_set(name) and not self.has_vectors:
                 raise ValueError(f"{flag(name)} needs --embeddings or --embedding-column.")
         for name, others in _NEEDS.items():
-            if self._is_set(name) and not all(map(self._is_set, others)):
+            if self.is_set(name) and not all(map(self.is_set, others)):
                 raise ValueError(f"{flag(name)} needs {' and '.join(map(flag, others))}.")
         if len(self.join_on) not in (1, len(self.join)):
             raise ValueError("Give --join-on once for all side tables, or once for each --join.")
         for name in _NEEDS_TIME:
-            if self._is_set(name) and not self.time:
+            if self.is_set(name) and not self.time:
                 raise ValueError(f"{flag(name)} needs --time, the column of capture times.")
         for name in ("validation", "test"):
-            if self._is_set(f"{name}_from") and getattr(self, f"{name}_size") == 0:
+            if self.is_set(f"{name}_from") and getattr(self, f"{name}_size") == 0:
                 raise ValueError(f"--{name}-from conflicts with --{name}-size 0. Leave one out.")
         if self.validation_from and self.test_from:  # noqa: SIM102
             if self.test_from - self.validation_from <= self.gap:
@@ -497,27 +487,3 @@ class Job(BaseModel):
         if sum(s for s in (self.test_size, self.validation_size) if isinstance(s, float)) >= 1:
             raise ValueError("--test-size and --validation-size leave nothing to train. Lower one.")
         return self
-
-    def _is_set(self, name: str) -> bool:
-        return bool(getattr(self, name) != Job.model_fields[name].default)
-
-
-def describe(name: str) -> dict[str, Any]:
-    """A setting's topic, metavar and whether it changes the answer."""
-    extra = Job.model_fields[name].json_schema_extra
-    assert isinstance(extra, dict)
-    return extra
-
-
-def _explain(problem: Mapping[str, Any]) -> str:
-    message = str(problem["msg"]).removeprefix("Value error, ")
-    if not problem["loc"]:
-        return message
-    name = str(problem["loc"][0])
-    if problem["type"] == "missing":
-        return f"{flag(name)} is required. {Job.model_fields[name].description}"
-    if problem["type"] == "extra_forbidden":
-        known = [field.alias or key for key, field in Job.model_fields.items()]
-        return f"{name!r} is not a setting.{did_you_mean(name, known)}"
-    given = "" if name == "storage_option" else f" {scrubbed(repr(problem['input']))}"
-    return f"{flag(name)}{given}: {message[0].lower()}{message[1:]}."

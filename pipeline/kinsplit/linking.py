@@ -1,6 +1,7 @@
 """The stages that lead from shards to links, and what each depends on."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from kinsplit.errors import InputError
@@ -45,13 +46,13 @@ class Gathered(NamedTuple):
     chain: Chain
     recalled: Recalled | None
     references: list[Compared]
+    #: For each block, its files from the side tables.
+    joined: list[list[str]]
+    #: The links that the search found.
+    searched: list[Parcel]
     #: For the report.
     inputs: dict[str, Any]
     notices: list[Notice]
-
-
-def link(runner: Runner, planned: Planned) -> Gathered:
-    return _Linker(runner, planned).link()
 
 
 def _is_plain(column: Column | None) -> bool:
@@ -60,7 +61,9 @@ def _is_plain(column: Column | None) -> bool:
 
 
 @dataclass
-class _Linker:
+class Linker:
+    """Each of its stages runs when it is first needed."""
+
     runner: Runner
     planned: Planned
     #: A digest of what all stages so far depend on.
@@ -82,7 +85,7 @@ class _Linker:
         made = digest(listing.joins, job.join_on, job.derive, job.where, job.missing, job.time_zone)
         self.key = digest(shards, made, job.id, job.positional_ids, job.label, job.class_columns)
         self.key = digest(self.key, job.time, job.time_format, job.group_by)
-        self.key = digest(self.key, job.label_type, job.conditions)
+        self.key = digest(self.key, job.label_type, job.conditions, job.more_columns)
         # The search outlives a change of keys, labels, times or filter.
         column = self.corpus.embeddings and self.corpus.embeddings.column
         is_plain = _is_plain(self.corpus.recipe.id) and _is_plain(column)
@@ -91,9 +94,8 @@ class _Linker:
 
     def link(self) -> Gathered:
         job, corpus, run = self.job, self.corpus, self.runner.run
-        files, joined = self._rows()
-        known = self._known(files)
-        blocks = self._vectors(joined)
+        files, joined = self.rows
+        known, blocks = self.known(), self.vectors()
         ends: list[list[Parcel]] = [[] for _ in files]
         if blocks and (listed := flatten(own.ends for own in known)):
             ends = run("pairs", (self.key, "ends"), ties.known_by_block, listed, corpus.blocks)
@@ -143,11 +145,14 @@ class _Linker:
             Chain(previous, tied, recalled.absent if recalled else [], search_done),
             recalled,
             references,
+            joined,
+            found.links if blocks else [],
             self.inputs,
             self.notices,
         )
 
-    def _rows(self) -> tuple[list[RowFiles], list[list[str]]]:
+    @cached_property
+    def rows(self) -> tuple[list[RowFiles], list[list[str]]]:
         """Each block's rows, and its files from the side tables."""
         job, corpus, key, run = self.job, self.corpus, self.key, self.runner.run
         joins: list[Joined] = []
@@ -173,7 +178,8 @@ class _Linker:
         )
         return read.blocks, joined
 
-    def _known(self, files: list[RowFiles]) -> list[Known]:
+    def known(self) -> list[Known]:
+        files, _ = self.rows
         job, found, counts = self.job, [], []
         for number, pairs in enumerate(self.planned.others.pairs):
             self.key = digest(self.key, self.listing.others[pairs.what], job.pair_columns)
@@ -196,13 +202,13 @@ class _Linker:
         self.inputs["pairs"] = counts
         return found
 
-    def _vectors(self, joined: list[list[str]]) -> list[Vectors]:
+    def vectors(self) -> list[Vectors]:
         if not (embeddings := self.corpus.embeddings):
             return []
         unpacked = Unpacked(embeddings.matrices)
         if unpacking.is_needed(embeddings):
             unpacked = self.runner.run(
-                "vectors", self.embedded, unpacking.unpack, self.corpus, joined
+                "vectors", self.embedded, unpacking.unpack, self.corpus, self.rows[1]
             )
         self.inputs["unused_vectors"] = unpacked.unused_vectors
         return vectors.by_block(self.corpus, embeddings, unpacked.matrices)

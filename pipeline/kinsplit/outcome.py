@@ -7,8 +7,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from kinsplit.errors import InterruptError, KinsplitError, SettingsError
-from kinsplit.report import Guarantee, Notice, Report, Size
+from kinsplit.errors import LEAK_EXIT_CODE, InterruptError, KinsplitError, SettingsError
+from kinsplit.inspection_reports import AuditReport
+from kinsplit.report import Findings, Guarantee, Notice, Report, Size
 from kinsplit.storage_options import scrubbed
 
 
@@ -23,10 +24,16 @@ class Outcome(BaseModel):
     guarantee: Guarantee | None = None
     warnings: list[Notice] = []
 
-    def succeed(self, report: Report) -> None:
-        self.status, self.exit_code = "succeeded" if report.guarantee else "planned", 0
-        self.fingerprint, self.sizes = report.fingerprint, report.sizes
-        self.guarantee, self.warnings = report.guarantee, report.warnings
+    def succeed(self, report: Findings) -> None:
+        self.status, self.exit_code = "succeeded", 0
+        self.fingerprint, self.warnings = report.fingerprint, report.warnings
+        if isinstance(report, Report):
+            self.status = "succeeded" if report.guarantee else "planned"
+            self.sizes, self.guarantee = report.sizes, report.guarantee
+        if isinstance(report, AuditReport):
+            self.sizes = report.sizes
+            if not report.passed:
+                self.status, self.exit_code, self.error = "failed", LEAK_EXIT_CODE, report.verdict
 
     def fail(self, error: BaseException) -> None:
         error = InterruptError() if isinstance(error, KeyboardInterrupt) else error
@@ -53,7 +60,7 @@ class Outcome(BaseModel):
 @contextmanager
 def recorded(path: str | None, output: str) -> Iterator[Outcome]:
     """Writes at the start too, so that no earlier run's result can pass for this one's."""
-    outcome = Outcome(output=output)
+    outcome = Outcome(output=output or None)
     outcome.write(path)
     try:
         yield outcome

@@ -1,6 +1,7 @@
 """The plan stage: all that can be found wrong before the output is claimed."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from kinsplit import forecast
 from kinsplit.errors import SettingsError
@@ -25,8 +26,9 @@ _INPUTS = ("metadata", "embeddings", "join", "pairs", "reference_embeddings", "r
 
 
 def with_absolute_urls(job: Job) -> Job:
-    inputs = {name: getattr(job, name) for name in _INPUTS}
+    inputs: dict[str, Any] = {name: getattr(job, name) for name in _INPUTS}
     urls = [url.removeprefix("@") for own in inputs.values() for url in own]
+    urls += [url.removeprefix("@") for _, url in job.more_tables]
     access.check_options_apply([*urls, job.output, job.work or "", job.previous or ""])
     output = store.absolute(job.output)
     work = store.absolute(job.work) if job.work else f"{output}.work"
@@ -35,6 +37,7 @@ def with_absolute_urls(job: Job) -> Job:
     if not job.work and access.protocol(output) and output.count("/") == 2:
         raise SettingsError(f"--output {output} is a whole bucket. Name a folder in it.")
     inputs = {name: tuple(map(absolute, own)) for name, own in inputs.items()}
+    inputs |= {flag[2:]: absolute(url) for flag, url in job.more_tables}
     previous = job.previous and store.absolute(job.previous)
     if previous == output:
         raise SettingsError("--previous is never changed, so --output must be a new folder.")

@@ -8,11 +8,11 @@ from pydantic import BaseModel, ConfigDict
 FORMAT_VERSION = 1
 
 
-class _Section(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow")
 
 
-class SideTable(_Section):
+class SideTable(Section):
     table: str
     rows: int
     #: The corpus's rows that got values from it, and its own rows that gave none.
@@ -20,7 +20,7 @@ class SideTable(_Section):
     unused_rows: int
 
 
-class KnownPairs(_Section):
+class KnownPairs(Section):
     table: str
     rows: int
     #: Its rows that tie two rows of the corpus, and its cells that hold no row's id.
@@ -28,7 +28,7 @@ class KnownPairs(_Section):
     unknown_ids: int
 
 
-class Inputs(_Section):
+class Inputs(Section):
     rows: int
     #: A dry run reads only the start of large text shards.
     rows_are_estimated: bool = False
@@ -41,7 +41,7 @@ class Inputs(_Section):
     pairs: list[KnownPairs] = []
 
 
-class Plan(_Section):
+class Plan(Section):
     """Estimates from the headers alone. Groups make held-out sets larger than `held_out_rows`."""
 
     blocks: int
@@ -61,7 +61,7 @@ class Plan(_Section):
     core_hours: float
 
 
-class Size(_Section):
+class Size(Section):
     """One split. Precision is given for the held-out sets only."""
 
     rows: int
@@ -79,7 +79,7 @@ class Size(_Section):
     fingerprint: str | None = None
 
 
-class Groups(_Section):
+class Groups(Section):
     count: int
     rows_in_groups: int
     largest: int
@@ -94,20 +94,20 @@ class Groups(_Section):
     cut_rows: int = 0
 
 
-class Fold(_Section):
+class Fold(Section):
     rows: int
     first_time: datetime | None = None
     last_time: datetime | None = None
 
 
-class ClassRows(_Section):
+class ClassRows(Section):
     """A class's labelled rows: in the corpus, in each split, and in each time window."""
 
     value: str | None
     rows: dict[str, int]
 
 
-class Balance(_Section):
+class Balance(Section):
     """One column's classes. Distances are total variation from the corpus's shares."""
 
     kind: Literal["class", "list", "number"] = "class"
@@ -115,6 +115,8 @@ class Balance(_Section):
     #: For each drawn set, the classes with fewer rows than `--min-per-class`.
     below_minimum: dict[str, int] = {}
     class_count: int
+    #: The sums of all classes' `rows`.
+    totals: dict[str, int] = {}
     distance: dict[str, float]
     missing: dict[str, int]
     missing_examples: dict[str, list[str | None]]
@@ -127,7 +129,7 @@ class Balance(_Section):
     classes: list[ClassRows]
 
 
-class Search(_Section):
+class Search(Section):
     exact: bool
     cells: int
     cells_per_row: float
@@ -136,7 +138,7 @@ class Search(_Section):
     seal_sketch: int
 
 
-class Recall(_Section):
+class Recall(Section):
     """Of the pairs of the rows first drawn, those that were already in one group."""
 
     value: float | None
@@ -144,7 +146,7 @@ class Recall(_Section):
     missed_pairs: int
 
 
-class Reference(_Section):
+class Reference(Section):
     #: Its flag and URL.
     name: str
     rows: int
@@ -158,7 +160,7 @@ class Reference(_Section):
     alike_rows: int = 0
 
 
-class Change(_Section):
+class Change(Section):
     """One split against the previous run's, which had `kept + removed + retired` rows."""
 
     kept: int
@@ -169,7 +171,7 @@ class Change(_Section):
     retired: int
 
 
-class Bridge(_Section):
+class Bridge(Section):
     """How a held-out row came to be tied to an earlier split. Rows are given by their ids."""
 
     group: int
@@ -181,7 +183,7 @@ class Bridge(_Section):
     to: str | None
 
 
-class Continuation(_Section):
+class Continuation(Section):
     output: str
     fingerprint: str
     #: Whether `--roll-forward` has changed the test set, so that scores do not compare.
@@ -200,7 +202,7 @@ class Continuation(_Section):
     bridges: list[Bridge]
 
 
-class Guarantee(_Section):
+class Guarantee(Section):
     statement: str
     seal: Literal["exact", "sample", "none"]
     threshold: float | None
@@ -214,7 +216,7 @@ class Guarantee(_Section):
     leaking_share_bound: float | None
 
 
-class Notice(_Section):
+class Notice(Section):
     """A warning. With `--strict`, one that is `unmet` fails the run."""
 
     code: str
@@ -223,15 +225,72 @@ class Notice(_Section):
     unmet: bool = False
 
 
-class Report(_Section):
-    """The result of a run. After a dry run, the sections from `sizes` on are empty."""
+class Row(Section):
+    """A row to look at. Long text is cut short."""
+
+    id: str
+    split: str | None = None
+    label: str | None = None
+    #: From `--image-column`, as a URL.
+    image: str | None = None
+
+
+class Pair(Section):
+    similarity: float
+    a: Row
+    b: Row
+
+
+class LargeGroup(Section):
+    group: int
+    rows: int
+    members: list[Row]
+
+
+class Examples(Section):
+    #: A few of each hundredth of the cosine, and the largest groups with a few rows each.
+    pairs: list[Pair] = []
+    groups: list[LargeGroup] = []
+
+
+class Timeline(Section):
+    """Each split's rows between each two times."""
+
+    edges: list[datetime]
+    rows: dict[str, list[int]]
+
+
+class Step(Section):
+    """How many things reach a cosine."""
+
+    threshold: float
+    count: int
+
+
+class Findings(Section):
+    """What `report.json` holds, whichever command wrote it."""
 
     format_version: int = FORMAT_VERSION
     kinsplit_version: str
+    command: str
     fingerprint: str
-    output: str
+    output: str | None
     settings: dict[str, Any]
     inputs: Inputs
+    warnings: list[Notice] = []
+    #: The rows in groups of 1, 2, 3 to 4, 5 to 8 rows and so on, by the greatest of those sizes.
+    group_sizes: dict[int, int] = {}
+    timeline: Timeline | None = None
+    examples: Examples = Examples()
+    #: Seconds in each stage, in the run that finished the job.
+    timings: dict[str, float] = {}
+
+
+class Report(Findings):
+    """The result of a run. After a dry run, the sections from `sizes` on are empty."""
+
+    command: str = "run"
+    output: str
     plan: Plan
     sizes: dict[str, Size] = {}
     folds: list[Fold] = []
@@ -246,6 +305,5 @@ class Report(_Section):
     references: list[Reference] = []
     previous: Continuation | None = None
     guarantee: Guarantee | None = None
-    warnings: list[Notice] = []
-    #: Seconds in each stage, in the run that finished the job.
-    timings: dict[str, float] = {}
+    #: The links that are pairs, by the cosine that they reach.
+    curve: list[Step] = []

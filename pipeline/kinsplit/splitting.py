@@ -1,81 +1,29 @@
-"""One attempt at a claimed job: its stages, its report and its commit."""
+"""The stages of `run`, from links to its report."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from distributed import Client
-
-from kinsplit.errors import DeniedError, RetryError, UnsplittableError
+from kinsplit.attempts import Command
+from kinsplit.errors import UnsplittableError
 from kinsplit.history.bridges import name_bridges
 from kinsplit.history.figures import continuation
-from kinsplit.history.previous import check_continues, continued
+from kinsplit.history.previous import continued
 from kinsplit.history.remember import remember
-from kinsplit.linking import Gathered, link
-from kinsplit.output import claim as claims
-from kinsplit.output import commit as commits
-from kinsplit.output import figures, input_notices, notices
+from kinsplit.linking import Gathered, Linker
+from kinsplit.output import examples, figures, manifest, notices, overview
 from kinsplit.output.files import Staged
 from kinsplit.output.stage import Published, publish
 from kinsplit.planning import Planned
-from kinsplit.reading import copies
-from kinsplit.reading.corpus import describe
-from kinsplit.reading.listing import list_corpus
-from kinsplit.reading.others import describe_others
 from kinsplit.references import listing as matches
 from kinsplit.report import Report
-from kinsplit.runtime import access, checkup, store, versions
-from kinsplit.runtime.calls import Run
-from kinsplit.runtime.cluster import Size
-from kinsplit.runtime.store import OWN
-from kinsplit.runtime.tasks import Runner, Stage
+from kinsplit.runtime.tasks import Runner
 from kinsplit.seal import rounds
 from kinsplit.seal.rounds import Sealed
 
 
-def attempt(planned: Planned, client: Client, size: Size, watch: Callable[[], None]) -> Report:
-    """`watch` is called now and then, and ends the attempt by raising."""
-    job, claim, work = planned.job, planned.claim, planned.work
-    budget, background = size.budget(planned.tuning), ThreadPoolExecutor(1)
-    versions_url = f"{work.folder(name := f'plan-{claim.fingerprint}')}/{OWN}versions"
-    run = Run(access.session().access, versions_url)
-    try:
-        with access.trouble_named(), checkup.stopped_on_failure(client, run):
-            commit, _ = store.together(
-                job.output, lambda: commits.find(job.output), lambda: work.reserve(name)
-            )
-            if commit is None:
-                versions.write(versions_url, (own.file for own in claim.listing.shards))
-                runner = Runner(client, budget, run, work, watch, background)
-                runner.done("plan", planned.started)
-                report, files = _split(runner, _with_text_read(runner, planned), size)
-                commit = commits.propose(job.output, claim, report, files)
-            placing = replace(run, versions_url=None)
-            stage = Stage("commit", "", client, budget, placing, watch=watch)
-            return commits.complete(stage, job.output, claim, commit)
-    except DeniedError as error:
-        # The plan has shown that the settings work, so the credentials have probably expired.
-        raise RetryError(f"{error} Finished work is kept.") from None
-    finally:
-        background.shutdown(wait=False, cancel_futures=True)
-
-
-def _with_text_read(runner: Runner, planned: Planned) -> Planned:
-    if not (urls := planned.headers.text_urls):
-        return planned
-    request = planned.headers.request
-    contents = runner.run("text", (planned.claim.listing, request), copies.copy_all, urls, request)
-    corpus = describe(planned.job, headers := planned.headers.copied(contents), planned.tuning)
-    if planned.previous:
-        check_continues(planned.job, corpus, planned.claim.listing, planned.previous)
-    return replace(planned, corpus=corpus, others=describe_others(planned.job, headers, corpus))
-
-
-def _split(runner: Runner, planned: Planned, size: Size) -> tuple[Report, list[Staged]]:
+def _split(runner: Runner, planned: Planned, plan: Report) -> tuple[Report, list[Staged]]:
     job, tuning, corpus, claim = planned.job, planned.tuning, planned.corpus, planned.claim
-    plan = planned.report(size)
-    gathered = link(runner, planned)
+    gathered = Linker(runner, planned).link()
     linked, inputs, about_rows = gathered.linked, gathered.inputs, gathered.notices
     try:
         sealed = rounds.split(runner, job, tuning, linked, continued(job, planned.previous))
@@ -85,24 +33,32 @@ def _split(runner: Runner, planned: Planned, size: Size) -> tuple[Report, list[S
         raise UnsplittableError("\n".join([str(error), *causes])) from None
     published = runner.run("publish", claim.token, publish, job, corpus, sealed, job.output)
     files, additions, fingerprints = _publish_more(runner, planned, gathered, sealed, published)
-
-    now, _ = list_corpus(job)
-    if changed := claims.changed(claim, now):
-        raise versions.changed(changed[0])
+    additions |= _views(runner, planned, gathered, sealed, published)
     sections = figures.results(job, linked.fit, sealed, published, fingerprints) | additions
     report = plan.model_copy(update=sections | {"inputs": plan.inputs.model_copy(update=inputs)})
     places = map(corpus.locate, published.bad_positions)
     bad_rows = [f"{shard.name}, row {row}" for shard, row in places]
-    warnings = [
-        *plan.warnings,
-        *input_notices.late_shards(claims.arrived(claim, now)),
-        *about_rows,
-        *notices.notices(job, report, sealed.assignment.picks, bad_rows),
-    ]
-    timings = {name: round(seconds, 2) for name, seconds in runner.seconds.items()}
-    report = report.model_copy(update={"warnings": warnings, "timings": timings})
+    warnings = [*about_rows, *notices.notices(job, report, sealed.assignment.picks, bad_rows)]
+    report = report.model_copy(update={"warnings": warnings})
     notices.enforce(job, report)
     return report, published.files + files
+
+
+def _views(
+    runner: Runner, planned: Planned, gathered: Gathered, sealed: Sealed, published: Published
+) -> dict[str, Any]:
+    """The sections that the page draws."""
+    job, assignment = planned.job, sealed.assignment
+    place = partial(manifest.placed, assignment)
+    rows = examples.Rows.of(job, planned.corpus, sealed.blocks, gathered.joined, place)
+    arguments = (rows, sealed.grouping.forest, published.times)
+    seen = runner.run("publish", (planned.claim.token, "overview"), overview.survey, *arguments)
+    return {
+        "examples": seen.examples,
+        "timeline": seen.timeline,
+        "curve": overview.curve(seen.pair_counts, job.threshold),
+        "group_sizes": overview.group_sizes(sealed.grouping.sizes),
+    }
 
 
 def _publish_more(
@@ -132,3 +88,6 @@ def _publish_more(
             job, previous, gathered.recalled, published, remembered, bridges
         )
     return files, sections, remembered.fingerprints
+
+
+RUN = Command(_split, notices.enforce)

@@ -27,3 +27,8 @@ class Tuning:
     pool_groups: int = 2_000
     #: Held-out rows that `--seal sample` compares with the corpus.
     seal_sample_rows: int = 20_000
+    #: `calibrate` compares all rows of a corpus up to this size, and else a sample of this size.
+    calibration_exact_rows: int = 200_000
+    calibration_sample_rows: int = 10_000
+    #: The pairs that it counts in any case. Thresholds with far more are left to a small sample.
+    calibration_pairs: int = 30_000_000

@@ -15,7 +15,7 @@ from numpy.lib.introspect import opt_func_info
 
 from kinsplit import Job
 from kinsplit.cli.summary import summary
-from kinsplit.job import flag
+from kinsplit.settings import flag
 from tests import corpora, reference
 from tests.cli.commands import COMMAND, kinsplit
 

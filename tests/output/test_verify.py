@@ -41,7 +41,7 @@ def test_an_old_output_is_still_its_jobs(version):
     folder = FORMATS / str(version)
     held = claim.read(claim.Claim, f"{folder}/_CLAIM")
     job = Job(**held.settings, output=folder)
-    _, report = claim.inspect(str(folder), claim.new_claim(job.answer_settings(), held.listing))
+    _, report = claim.inspect(str(folder), claim.new_claim(job, held.listing))
     assert report.fingerprint == held.fingerprint
 
 

@@ -13,7 +13,8 @@ from kinsplit.cli import demo_corpus, progress
 from kinsplit.cli.demo_corpus import DemoCorpus
 from kinsplit.cli.summary import summary
 from kinsplit.errors import SettingsError
-from kinsplit.job import Job, flag
+from kinsplit.job import Job
+from kinsplit.settings import flag
 
 _THRESHOLD = 0.9
 

@@ -1,4 +1,4 @@
-"""Flags made from `Job`'s fields, and a `Job` made from flags and a job file."""
+"""Flags made from a command's settings, and settings made from flags and a job file."""
 
 import re
 import tomllib
@@ -12,17 +12,18 @@ import rich_click as click
 
 from kinsplit import storage_options
 from kinsplit.errors import SettingsError
-from kinsplit.job import Job, describe, flag
+from kinsplit.job import Job
+from kinsplit.settings import Settings, flag, given
 
 _MAX_JOB_FILE_BYTES = 2**24
 
 
-def job_options(*names: str) -> list[click.Parameter]:
-    """One option for each setting, or each named. All arrive as text, for `Job` to validate."""
+def options_of(model: type[Settings]) -> list[click.Parameter]:
+    """One option for each setting. All arrive as text, for the model to validate."""
     options: list[click.Parameter] = []
-    for name in names or Job.model_fields:
-        field = Job.model_fields[name]
-        about, text = describe(name), str(field.description)
+    for name in model.names().values():
+        field = model.model_fields[name]
+        about, text = model.describe(name), str(field.description)
         is_repeatable = get_origin(field.annotation) is tuple
         if get_origin(field.annotation) is Literal:
             text += f" One of: {', '.join(get_args(field.annotation))}."
@@ -65,9 +66,9 @@ def read_job_file(path: Path) -> dict[str, Any]:
         raise SettingsError(f"The job file {path} is not valid TOML: {error}{line}") from None
 
 
-def storage_option(given: Sequence[str]) -> tuple[str, ...]:
+def storage_option(options: Sequence[str]) -> tuple[str, ...]:
     try:
-        return storage_options.normalised(given)
+        return storage_options.normalised(options)
     except ValueError as error:
         raise SettingsError(f"--storage-option: {error}.") from None
 
@@ -80,14 +81,26 @@ def salvage(command: click.Command, arguments: list[str]) -> dict[str, str]:
     settings = {}
     with suppress(SettingsError):
         settings = read_job_file(path) if (path := context.params.get("job_file")) else {}
-    given = (*settings.items(), *context.params.items())
-    return {name: value for name, value in given if isinstance(value, str)}
+    both = (*settings.items(), *context.params.items())
+    return {name: value for name, value in both if isinstance(value, str)}
+
+
+def flagged(flags: dict[str, Any]) -> dict[str, Any]:
+    # After a space a secret is taken for an argument, and an error about that would show it.
+    storage_option(flags.get("storage_option", ()))
+    return given(flags)
 
 
 def make_job(job_file: Path | None, flags: dict[str, Any]) -> Job:
     """Flags override the file. A repeatable flag replaces the file's whole list."""
-    # After a space a secret is taken for the job file, and an error about that would show it.
-    storage_option(flags.get("storage_option", ()))
+    own = flagged(flags)
+    return Job(**(read_job_file(job_file) if job_file else {}) | own)
+
+
+def inspected(model: type[Settings], job_file: Path | None) -> dict[str, Any]:
+    """A file's settings for `audit` or `calibrate`. `run`'s file keeps its output to itself."""
     settings = read_job_file(job_file) if job_file else {}
-    given = {name: value for name, value in flags.items() if value not in (None, (), False)}
-    return Job(**settings | given)
+    unused = Job.names().keys() - model.names().keys()
+    if settings.keys() <= Job.names().keys():
+        unused |= {"output", "result_file"}
+    return {name: value for name, value in settings.items() if name not in unused}

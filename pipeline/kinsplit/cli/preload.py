@@ -5,7 +5,7 @@ import gc
 import numpy as np
 
 import kinsplit.cli.main
-import kinsplit.driver  # noqa: F401
+import kinsplit.inspecting  # noqa: F401
 from kinsplit.kernel import sets
 
 # numba sets itself up at the first call of any kernel.

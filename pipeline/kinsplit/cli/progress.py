@@ -18,8 +18,8 @@ from rich.progress import (
     TimeElapsedColumn,
 )
 
-from kinsplit.cli.summary import printable
 from kinsplit.events import log
+from kinsplit.presenting.tables import printable
 from kinsplit.storage_options import scrubbed
 
 _SECONDS_BETWEEN_LINES = 10

@@ -1,20 +1,25 @@
 """A report on one screen, as plain text."""
 
 import textwrap
+from collections.abc import Sequence
 
+from pydantic import BaseModel
 from rich.filesize import decimal
 
-from kinsplit.report import Report, Size
+from kinsplit.inspection_reports import AuditReport, CalibrationReport
+from kinsplit.presenting import tables
+from kinsplit.presenting.tables import Table, brief, printable
+from kinsplit.report import Findings, Notice, Report
 
 _WIDTH = 100
+_SHOWN_STEP = 5
 
 
-def printable(text: str) -> str:
-    """Text from the data may hold escape codes, which a terminal would obey."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+def as_json(answer: BaseModel) -> str:
+    return answer.model_dump_json(indent=2, ensure_ascii=True)
 
 
-def _entry(title: str, text: str) -> str:
+def entry(title: str, text: str) -> str:
     return textwrap.fill(
         printable(text),
         _WIDTH,
@@ -25,38 +30,26 @@ def _entry(title: str, text: str) -> str:
     )
 
 
-def _number(value: float | None, spec: str) -> str:
-    return "" if value is None else format(value, spec)
+def aligned(table: Table) -> list[str]:
+    """With an empty line after it."""
+    first, *others = zip(*table, strict=True)
+    width = max(10, *map(len, first))
+    cells = ([cell.rjust(max(map(len, own))) for cell in own] for own in others)
+    lines = zip((name.ljust(width) for name in first), *cells, strict=True)
+    return [*("  ".join(line).rstrip() for line in lines), ""]
+
+
+def warned(warnings: Sequence[Notice]) -> list[str]:
+    return [entry("Warning", f"{own.message} {own.remedy}") for own in warnings]
+
+
+def _ending(report: Findings) -> list[str]:
+    page = [entry("Page", f"{report.output}/report.html")] * bool(report.output)
+    return page + warned(report.warnings)
 
 
 def _rough(count: int) -> str:
     return f"{float(f'{count:.2g}'):,.0f}"
-
-
-def _row(name: str, size: Size, distance: float | None) -> list[str]:
-    return [
-        name,
-        f"{size.rows:,}",
-        f"{size.groups:,}",
-        _number(size.effective_rows and int(size.effective_rows + 1e-6), ","),
-        _number(size.half_width, ".4f"),
-        _number(size.independent_half_width, ".4f"),
-        _number(distance, ".4f"),
-        f"{size.cutoff:%Y-%m-%d %H:%M}" if size.cutoff else "",
-    ]
-
-
-def _table(report: Report) -> list[str]:
-    header = ["", "rows", "groups", "effective", "half-width", "at rho 0", "class distance", "from"]
-    rows = [header]
-    for name, size in report.sizes.items():
-        distances = [b.distance[name] for b in report.balance.values() if name in b.distance]
-        if name != "excluded":
-            rows.append(_row(name, size, max(distances, default=None)))
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    first, *others = ([cell.rjust(max(map(len, c))) for cell in c] for c in columns)
-    lines = zip((name.strip().ljust(10) for name in first), *others, strict=True)
-    return ["  ".join(line).rstrip() for line in lines]
 
 
 def _plan(report: Report) -> list[str]:
@@ -65,18 +58,18 @@ def _plan(report: Report) -> list[str]:
     rows = f"about {_rough(inputs.rows)}" if inputs.rows_are_estimated else f"{inputs.rows:,}"
     lines = [
         "Dry run: the headers are in order, and nothing was written.",
-        _entry(
+        entry(
             "Input",
             f"{rows} rows in {inputs.shards:,} shards, {vectors}, {decimal(inputs.bytes)}",
         ),
-        _entry(
+        entry(
             "Held out", f"about {plan.held_out_rows:,} rows; groups make the formula's sets larger"
         ),
     ]
     if plan.cells:
         how = "exact" if plan.cells == 1 else f"{plan.cells:,} cells"
-        lines.append(_entry("Search", f"{how}, about {plan.search_comparisons:.1e} comparisons"))
-        lines.append(_entry("Seal", f"about {plan.seal_comparisons:.1e} comparisons"))
+        lines.append(entry("Search", f"{how}, about {plan.search_comparisons:.1e} comparisons"))
+        lines.append(entry("Seal", f"about {plan.seal_comparisons:.1e} comparisons"))
     hours = f"{plan.core_hours:,.0f}" if plan.core_hours >= 10 else f"{plan.core_hours:.2g}"
     estimates = {
         "Reads": f"{decimal(plan.read_bytes)} of input",
@@ -86,38 +79,55 @@ def _plan(report: Report) -> list[str]:
         "Memory": f"{decimal(plan.worker_bytes)} for each one-thread worker",
         "Time": f"{hours} core-hours",
     }
-    return lines + [_entry(title, f"about {text}") for title, text in estimates.items()]
+    return lines + [entry(title, f"about {text}") for title, text in estimates.items()]
 
 
 def summary(report: Report) -> str:
-    groups, recall = report.groups, report.recall
-    warnings = [_entry("Warning", f"{w.message} {w.remedy}") for w in report.warnings]
-    if groups is None or report.guarantee is None:
-        return "\n".join(_plan(report) + warnings)
+    if report.guarantee is None:
+        return "\n".join(_plan(report) + warned(report.warnings))
     lines = [printable(f"{report.inputs.rows:,} rows split into {report.output}"), ""]
-    lines += [*_table(report), ""]
-    if report.folds:
-        lines.append(_entry("Folds", ", ".join(f"{own.rows:,}" for own in report.folds) + " rows"))
-    if report.excluded:
+    lines += aligned(tables.sizes(report))
+    notes = [*tables.run_notes(report), ("Guarantee", report.guarantee.statement)]
+    return "\n".join([*lines, *(entry(*own) for own in notes), *_ending(report)])
+
+
+def of_audit(report: AuditReport) -> str:
+    lines = [entry("Passed" if report.passed else "Leaks", report.verdict), ""]
+    lines += aligned(tables.leaks(report)) + aligned(tables.sizes(report))
+    lines += [entry(*own) for own in tables.audit_notes(report).items()]
+    leaks = any(own.rows for own in report.leaks.values())
+    if leaks:
+        where = f"{report.output}/leaks has each leaking row with its closest partner."
         lines.append(
-            _entry("Excluded", ", ".join(f"{n:,} {r}" for r, n in report.excluded.items()))
+            entry("Rows", where if report.output else "--output lists them, and a repair.")
         )
-    if previous := report.previous:
-        for name, change in previous.changes.items():
-            counts = [f"{rows:,} {fate}" for fate, rows in change if rows]
-            lines += [_entry(name.capitalize(), ", ".join(counts))] * bool(counts)
-    for own in report.references:
-        lines.append(_entry("Reference", f"{own.matched_rows:,} rows match {own.name}"))
-    lines.append(
-        _entry(
-            "Groups",
-            f"{groups.rows_in_groups:,} rows are tied to another. "
-            f"The largest group has {groups.largest_rows:,}.",
-        )
-    )
-    if recall:
-        found = f"{recall.pairs - recall.missed_pairs:,} of the {recall.pairs:,} pairs"
-        measured = f"{recall.value or 0:.4f}: the search joined {found} that the seal then saw."
-        lines.append(_entry("Recall", measured if recall.pairs else "No held-out row has a pair."))
-    lines.append(_entry("Guarantee", report.guarantee.statement))
-    return "\n".join(lines + warnings)
+    lines += _ending(report)
+    if report.repair:
+        lines += ["", "To repair it:", f"  {printable(report.repair)}"]
+    return "\n".join(lines).rstrip()
+
+
+def of_calibration(report: CalibrationReport) -> str:
+    best, given = report.suggested_threshold, report.settings["threshold"]
+    rows = [
+        own
+        for n, own in enumerate(report.thresholds)
+        if not (n and round(own.threshold * 100) % _SHOWN_STEP)
+        or own.threshold in (given, 0.98)
+        or (best and abs(own.threshold - best) < 0.015)
+    ]
+    lines = aligned(tables.thresholds(report, rows))
+    if pairs := [own[len(own) // 2] for own in tables.bands(report.examples.pairs).values()]:
+        cells = [
+            [
+                f"{p.similarity:.3f}",
+                *(brief(v, 22) for r in (p.a, p.b) for v in (r.id, r.label or "")),
+            ]
+            for p in pairs
+        ]
+        lines += aligned(tables.filled([["cosine", "id", "label", "id", "label"], *cells]))
+    lines += [entry("Estimates", note) for note in tables.calibration_notes(report)]
+    lines.append(entry(f"Try {best:g}" if best else "No choice", report.reason))
+    if not (report.output and report.settings["image_column"]):
+        lines.append(entry("By eye", "--output and --image-column show sample pairs side by side."))
+    return "\n".join(lines + _ending(report))

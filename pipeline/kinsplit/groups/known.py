@@ -17,7 +17,7 @@ from kinsplit.reading.row_files import RowFiles
 from kinsplit.reading.rows import HASHED
 from kinsplit.reading.shards import Block, Table
 from kinsplit.runtime import exchange
-from kinsplit.runtime.exchange import BUCKET, Exchange, Parcel, Spill, flatten
+from kinsplit.runtime.exchange import BUCKET, Delivered, Exchange, Parcel, Spill, flatten
 from kinsplit.runtime.tasks import Stage, Task
 
 #: The id in cell `cell` of the table, which has two a row, and half the hash of the id beside it.
@@ -47,9 +47,10 @@ def link_known(
     if not table.rows:
         return Known([], [], [], 0, None)
     parts = budget.parts(corpus.rows * HASHED.itemsize)
-    by_id, by_cell = (Exchange(dtype, parts, budget.fan_out) for dtype in (HASHED, _LISTED))
-    jobs = [(*own, by_id) for own in zip(corpus.blocks, blocks, strict=True)]
-    ids = by_id.deliver(stage, "ids", flatten(stage.map("ids", _send_ids, jobs)))
+    by_cell, ids = (
+        Exchange(_LISTED, parts, budget.fan_out),
+        ids_by_hash(stage, corpus, blocks, parts),
+    )
     view = View(pairs.ends)
     read = stage.map("read", _read, [(block, view, by_cell) for block in table.blocks])
     cells = by_cell.deliver(stage, "cells", flatten(read))
@@ -77,6 +78,13 @@ def link_known(
     unknown = sum(own.unknown_ids for own in tied)
     links, dangling = flatten(own.links for own in tied), flatten(own.dangling for own in tied)
     return Known(links, ends, dangling, unknown, example if unknown else None)
+
+
+def ids_by_hash(stage: Stage, corpus: Table, blocks: Sequence[RowFiles], parts: int) -> Delivered:
+    """A `HASHED` record for each row, in the bucket of its hash's first word modulo `parts`."""
+    to = Exchange(HASHED, parts, stage.budget.fan_out)
+    jobs = [(*own, to) for own in zip(corpus.blocks, blocks, strict=True)]
+    return to.deliver(stage, "ids", flatten(stage.map("ids", _send_ids, jobs)))
 
 
 def first_id(task: Task, files: RowFiles) -> str:

@@ -80,6 +80,13 @@ class Rows:
         index = places[listed["row"]]
         return index[index >= 0], listed["hash"][index >= 0]
 
+    def label_hashes(self, column: int) -> Array:
+        """Equal for rows with the same class, or set of classes, and zero for unlabelled ones."""
+        labelled, result = np.flatnonzero(self.labelled), np.zeros(len(self.tag), np.uint64)
+        index, hashes = self.classes_of(labelled, column)
+        np.add.at(result, labelled[index], hashes)
+        return result
+
 
 @dataclass(frozen=True)
 class Members(Rows):

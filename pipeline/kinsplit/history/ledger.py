@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from kinsplit.arrays import Array, Records, records
 from kinsplit.errors import InputError
 from kinsplit.output.files import Written
+from kinsplit.reading import parquet
 from kinsplit.reading.listing import Listed
 from kinsplit.runtime import store
 from kinsplit.runtime.exchange import BUCKET
@@ -92,14 +93,27 @@ class Kept(NamedTuple):
     output: str
     file: Written
 
+    @property
+    def url(self) -> str:
+        return f"{self.output}/{self.file.path}"
+
     def read(self) -> bytes:
-        url = f"{self.output}/{self.file.path}"
-        if not self.file.is_content(data := store.read_if_present(url)):
-            raise InputError(
-                f"{url} is missing, or not as it was written. Restore the whole "
-                "output, which `kinsplit verify` checks."
-            )
+        if not self.file.is_content(data := store.read_if_present(self.url)):
+            raise self._damaged()
         return data or b""
+
+    def skim(self, columns: list[str]) -> pa.Table:
+        """Only these columns are fetched, so the checksum cannot be checked."""
+        try:
+            return parquet.read_columns(self.url, columns)
+        except (FileNotFoundError, InputError):
+            raise self._damaged() from None
+
+    def _damaged(self) -> InputError:
+        return InputError(
+            f"{self.url} is missing, or not as it was written. Restore the whole output, which "
+            "`kinsplit verify` checks."
+        )
 
     def table(self, columns: list[str] | None = None) -> pa.Table:
         return pq.ParquetFile(pa.BufferReader(self.read())).read(columns, use_threads=False)

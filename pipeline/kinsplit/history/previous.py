@@ -8,10 +8,10 @@ from kinsplit.errors import InputError, SettingsError
 from kinsplit.history.ledger import METHOD, STATE, Kept, State
 from kinsplit.job import Job
 from kinsplit.output.files import REPORT, Written
-from kinsplit.output.verify import read_success
+from kinsplit.output.verify import read_split
 from kinsplit.reading.corpus import Corpus
 from kinsplit.reading.listing import Listed, Listing
-from kinsplit.reading.times import EPOCH, MICROSECOND
+from kinsplit.reading.times import moment
 from kinsplit.report import Report
 
 _SETS = ("test", "validation")
@@ -41,7 +41,7 @@ class Previous(NamedTuple):
 
 def read_previous(output: str) -> Previous:
     try:
-        files = read_success(output).files
+        files = read_split(output).files
     except InputError as error:
         raise InputError(
             f"--previous: {error} Name a finished output, or leave it out for a first split."
@@ -120,7 +120,7 @@ def _check_set(job: Job, name: str, state: State, was: str) -> None:
         raise SettingsError(f"{was} has no {name} window. Pass --{name}-size 0 or --roll-forward.")
     given: datetime | None = getattr(job, f"{name}_from")
     if given and held and held.cutoff is not None:
-        cutoff = EPOCH + held.cutoff * MICROSECOND
+        cutoff = moment(held.cutoff)
         if given < cutoff or (given > cutoff and job.keeps_sets):
             remedy = "Cutoffs never go back" if given < cutoff else "Pass --roll-forward to move it"
             raise SettingsError(

@@ -115,6 +115,9 @@ def check_block(
     marked = np.bincount(reason[members.train_only] + 1, None, len(REASONS) + 1)
     may_be_late = assignment.keeps_sets and assignment.timed
     never = ~assignment.eligible(members) & ~members.filtered
+    parts["never_held_out"] = never
+    if assignment.timed:
+        parts |= {f"{p.name}_window": p.window.holds(members.time) for p in assignment.picks}
     return Checked(
         rows=counts | {"excluded": int(np.sum(split == EXCLUDED))},
         times={own: (int(t.min()), int(t.max())) for own, t in dated.items() if len(t)},
@@ -122,7 +125,7 @@ def check_block(
         never_held_out=int(never.sum()),
         late_rows=int(assignment.judge(members).late.sum()) if may_be_late else 0,
         bad_positions=block.positions[members.bad & ~members.filtered][:_EXAMPLES].tolist(),
-        tally_url=tallies.write(task.url("tally"), members, values, parts, never, assignment),
+        tally_url=tallies.write(task.url("tally"), members, values, parts),
         sent=check_ties.send(task, ties, rows, proof.block.source.files.keys, proof.links),
     )
 

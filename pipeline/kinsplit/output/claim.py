@@ -8,12 +8,14 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from kinsplit.errors import OutputTakenError
-from kinsplit.job import Job, flag
-from kinsplit.output.files import CLAIM, REPORT, SUCCESS, Success
+from kinsplit.inspection_reports import REPORTS
+from kinsplit.job import Job
+from kinsplit.output.files import CLAIM, PAGE, REPORT, SUCCESS, Success
 from kinsplit.reading.listing import FOLDERS, Listing
-from kinsplit.report import FORMAT_VERSION, Report
+from kinsplit.report import FORMAT_VERSION, Findings
 from kinsplit.runtime import store
 from kinsplit.runtime.digests import digest
+from kinsplit.settings import flag
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -22,6 +24,7 @@ class Claim(BaseModel):
     """A job, as far as it decides the answer."""
 
     format_version: int
+    command: str = "run"
     fingerprint: str
     #: Tells this claim from an earlier one of the same job, whose files may be gone.
     token: str
@@ -29,10 +32,12 @@ class Claim(BaseModel):
     listing: Listing
 
 
-def new_claim(settings: dict[str, Any], listing: Listing) -> Claim:
+def new_claim(job: Job, listing: Listing) -> Claim:
+    settings = job.answer_settings()
     return Claim(
         format_version=FORMAT_VERSION,
-        fingerprint=digest(sorted(settings.items()), listing),
+        command=job.command,
+        fingerprint=digest(job.command, sorted(settings.items()), listing),
         token=uuid.uuid4().hex,
         settings=settings,
         listing=listing,
@@ -88,6 +93,8 @@ def _setting(claim: Claim, name: str) -> object:
 
 
 def _check_same_job(output: str, held: Claim, own: Claim, *, is_finished: bool) -> None:
+    if held.command != own.command:
+        raise taken(output, f"`kinsplit {held.command}` wrote it", is_finished=is_finished)
     differences = [
         f"{flag(name)} was {_setting(held, name)!r}, not {_setting(own, name)!r}"
         for name in sorted(held.settings.keys() | own.settings.keys())
@@ -100,7 +107,7 @@ def _check_same_job(output: str, held: Claim, own: Claim, *, is_finished: bool) 
         raise taken(output, differences[0], is_finished=is_finished)
 
 
-def result(output: str, own: Claim) -> Report | None:
+def result(output: str, own: Claim) -> Findings | None:
     """The report, if this job has finished. Raises `OutputTakenError` if another has."""
     if (success := read(Success, f"{output}/{SUCCESS}")) is None:
         return None
@@ -108,7 +115,7 @@ def result(output: str, own: Claim) -> Report | None:
         if held := read(Claim, f"{output}/{CLAIM}"):
             _check_same_job(output, held, own, is_finished=True)
         raise taken(output)
-    if (report := read(Report, f"{output}/{REPORT}")) is None:
+    if (report := read(REPORTS[own.command], f"{output}/{REPORT}")) is None:
         raise OutputTakenError(
             f"{output} is finished, but lacks {REPORT}. Choose another --output."
         )
@@ -119,9 +126,9 @@ def _is_there(url: str) -> bool:
     return bool(store.stat(url) or store.files_under(url))
 
 
-def inspect(output: str, own: Claim) -> tuple[Claim | None, Report | None]:
+def inspect(output: str, own: Claim) -> tuple[Claim | None, Findings | None]:
     """This job's earlier claim on the folder, and its report if it finished. Writes nothing."""
-    urls = [f"{output}/{name}" for name in (REPORT, *FOLDERS)]
+    urls = [f"{output}/{name}" for name in (REPORT, PAGE, *FOLDERS)]
     is_file, *are_there = store.together(
         output, partial(store.stat, output), *(partial(_is_there, url) for url in urls)
     )

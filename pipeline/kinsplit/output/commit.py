@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pydantic import BaseModel
 
 from kinsplit.errors import LostFileError, OutputTakenError
+from kinsplit.inspection_reports import REPORTS
 from kinsplit.output import claim as claims
 from kinsplit.output.claim import Claim
 from kinsplit.output.files import (
@@ -23,7 +24,7 @@ from kinsplit.output.files import (
     written,
 )
 from kinsplit.reading.listing import FOLDERS
-from kinsplit.report import FORMAT_VERSION, Report
+from kinsplit.report import FORMAT_VERSION, Findings
 from kinsplit.runtime import store
 from kinsplit.runtime.store import OWN
 from kinsplit.runtime.tasks import Stage
@@ -44,7 +45,7 @@ def find(output: str) -> Commit | None:
     return claims.read(Commit, f"{output}/{_COMMIT}")
 
 
-def propose(output: str, claim: Claim, report: Report, files: list[Staged]) -> Commit:
+def propose(output: str, claim: Claim, report: Findings, files: list[Staged]) -> Commit:
     """Returns the commit that stands, which may be another driver's."""
     # Another driver may have released the claim meanwhile.
     if claims.stake(output, claim).fingerprint != claim.fingerprint:
@@ -84,7 +85,7 @@ def _total(counts: list[int]) -> int:
     return sum(counts)
 
 
-def complete(stage: Stage, output: str, claim: Claim, commit: Commit) -> Report:
+def complete(stage: Stage, output: str, claim: Claim, commit: Commit) -> Findings:
     """Copy the commit's files into place, then write the report and `_SUCCESS`."""
     # A commit goes only after `_SUCCESS` is there, so whoever made a second one sees that.
     if report := claims.result(output, claim):
@@ -107,9 +108,14 @@ def complete(stage: Stage, output: str, claim: Claim, commit: Commit) -> Report:
     data = commit.report.encode()
     _put(f"{output}/{REPORT}", data)
     files.append(written(REPORT, data))
-    success = Success(format_version=FORMAT_VERSION, fingerprint=commit.fingerprint, files=files)
+    success = Success(
+        format_version=FORMAT_VERSION,
+        command=claim.command,
+        fingerprint=commit.fingerprint,
+        files=files,
+    )
     store.create(f"{output}/{SUCCESS}", success.model_dump_json(indent=2).encode() + b"\n")
-    return Report.model_validate_json(data)
+    return REPORTS[claim.command].model_validate_json(data)
 
 
 def tidy(output: str) -> None:

@@ -1,6 +1,5 @@
 """The report's sections, from what the plan foretold and what the final check counted."""
 
-from datetime import datetime
 from typing import Any
 
 from kinsplit.assignment import sizing
@@ -10,7 +9,7 @@ from kinsplit.output.check_rows import fold_name
 from kinsplit.output.claim import Claim
 from kinsplit.output.stage import Published
 from kinsplit.reading.corpus import Corpus
-from kinsplit.reading.times import EPOCH, MICROSECOND
+from kinsplit.reading.times import moment
 from kinsplit.report import Fold, Groups, Guarantee, Inputs, Plan, Recall, Report, Search, Size
 from kinsplit.seal import cost
 from kinsplit.seal.rounds import Sealed
@@ -24,7 +23,7 @@ def planned(job: Job, corpus: Corpus, claim: Claim, plan: Plan) -> Report:
         kinsplit_version=__version__,
         fingerprint=claim.fingerprint,
         output=job.output,
-        settings=job.model_dump(mode="json", by_alias=True),
+        settings=job.stated(),
         inputs=Inputs(
             rows=corpus.rows,
             rows_are_estimated=corpus.is_guess,
@@ -36,6 +35,12 @@ def planned(job: Job, corpus: Corpus, claim: Claim, plan: Plan) -> Report:
     )
 
 
+def inspected(plan: Report, inputs: dict[str, Any]) -> dict[str, Any]:
+    """The fields that the report of `audit` or `calibrate` has from the plan."""
+    own = plan.model_dump(include={"kinsplit_version", "fingerprint", "output", "settings"})
+    return own | {"inputs": plan.inputs.model_copy(update=inputs)}
+
+
 def results(
     job: Job, fit: Fit | None, sealed: Sealed, published: Published, fingerprints: dict[str, str]
 ) -> dict[str, Any]:
@@ -45,7 +50,7 @@ def results(
             name: _size(job, name, sealed, published, fingerprints.get(name)) for name in SPLITS
         },
         "folds": [
-            Fold(rows=published.rows[name], **_span(published, name))
+            Fold(rows=published.rows[name], **span(published.times, name))
             for name in map(fold_name, range(job.folds or 0))
         ],
         "excluded": {name: published.rows[name] for name in REASONS if published.rows[name]},
@@ -69,13 +74,18 @@ def results(
     return sections
 
 
-def _moment(microseconds: int) -> datetime:
-    return EPOCH + microseconds * MICROSECOND
+def span(times: dict[str, tuple[int, int]], name: str) -> dict[str, Any]:
+    return dict(zip(("first_time", "last_time"), map(moment, times.get(name, ())), strict=False))
 
 
-def _span(published: Published, name: str) -> dict[str, datetime]:
-    times = map(_moment, published.times.get(name, ()))
-    return dict(zip(("first_time", "last_time"), times, strict=False))
+def precision(job: Job, rows: int, squares: float) -> dict[str, Any]:
+    """For a held-out set, given the sum of the squares of its groups' sizes."""
+    effective = rows / sizing.design_effect(rows, squares, job.group_correlation)
+    return {
+        "effective_rows": effective,
+        "half_width": sizing.half_width(job, effective),
+        "independent_half_width": sizing.half_width(job, rows),
+    }
 
 
 def _size(
@@ -83,16 +93,12 @@ def _size(
 ) -> Size:
     rows = published.rows[name]
     fields: dict[str, Any] = {"rows": rows, "groups": published.groups[name]}
-    fields |= _span(published, name)
+    fields |= span(published.times, name)
     for pick in sealed.assignment.picks:
         if pick.name == name:
-            effect = sizing.design_effect(rows, published.squares[name], job.group_correlation)
-            fields |= {
-                "effective_rows": rows / effect,
-                "half_width": sizing.half_width(job, rows / effect),
-                "independent_half_width": sizing.half_width(job, rows),
+            fields |= precision(job, rows, published.squares[name]) | {
                 "required_effective_rows": pick.need.effective,
-                "cutoff": _moment(pick.window.start) if job.time else None,
+                "cutoff": moment(pick.window.start) if job.time else None,
             }
     return Size(**fields, fingerprint=fingerprint)
 

@@ -10,7 +10,8 @@ from kinsplit.runtime import store
 from kinsplit.runtime.store import File
 from kinsplit.runtime.tasks import Task
 
-CLAIM, SUCCESS, REPORT, PENDING = "_CLAIM", "_SUCCESS", "report.json", "_pending"
+CLAIM, SUCCESS, PENDING = "_CLAIM", "_SUCCESS", "_pending"
+REPORT, PAGE = "report.json", "report.html"
 
 
 class Written(BaseModel, frozen=True):
@@ -30,6 +31,7 @@ def written(path: str, data: bytes) -> Written:
 
 class Success(BaseModel):
     format_version: int
+    command: str = "run"
     fingerprint: str
     files: list[Written]
 

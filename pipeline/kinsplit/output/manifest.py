@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from kinsplit.arrays import Array, Mask
 from kinsplit.assignment.rules import REASONS, SPLITS, TRAIN, Assignment
 from kinsplit.groups.members import Grouped, Members
 from kinsplit.output import weights
@@ -50,6 +51,11 @@ def describe_rows(block: Grouped, members: Members, values: pa.Table) -> dict[st
         undated = members.time == UNDATED
         columns["time"] = pa.array(members.time.copy(), pa.timestamp("us", "UTC"), mask=undated)
     return columns
+
+
+def placed(assignment: Assignment, rows: Members) -> tuple[Array, Mask]:
+    """Each row's split, and whether its label is kept from sight."""
+    return assignment.judge(rows).split, np.zeros(len(rows.tag), bool)
 
 
 class Extras(NamedTuple):

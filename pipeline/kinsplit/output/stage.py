@@ -9,7 +9,7 @@ from kinsplit.assignment.rules import EXCLUDED, SPLITS
 from kinsplit.groups.forest import LINK
 from kinsplit.job import Job
 from kinsplit.output import check_rows, check_ties, links, manifest, tallies, weights
-from kinsplit.output.check_rows import Checked, Proof
+from kinsplit.output.check_rows import Proof
 from kinsplit.output.check_ties import Ties, require
 from kinsplit.output.files import Staged
 from kinsplit.reading.corpus import Corpus
@@ -51,7 +51,7 @@ def publish(stage: Stage, job: Job, corpus: Corpus, sealed: Sealed, output: str)
         for n, block in enumerate(blocks)
     ]
     checked = stage.map("check-rows", check_rows.check_block, jobs)
-    times = _time_ranges(checked)
+    times = time_ranges([own.times for own in checked])
     folds = [check_rows.fold_name(n) for n in range(job.folds or 0)]
     check_rows.check_time(times, SPLITS[:EXCLUDED], assignment.gap)
     check_rows.check_time(times, folds, assignment.gap)
@@ -80,11 +80,6 @@ def publish(stage: Stage, job: Job, corpus: Corpus, sealed: Sealed, output: str)
     for own in checked:
         rows.update(own.rows)
         train_only.update(own.train_only)
-    balance = {}
-    if job.class_columns:
-        urls = [(own.tally_url,) for own in checked]
-        tally = stage.fold("tally", scratch.read_table, urls, tallies.combine)
-        balance = tallies.balances(job, [own.kind for own in corpus.recipe.classes], tally)
     return Published(
         files=flatten([*manifests, *(own for own, _ in linked)]),
         rows=dict(rows),
@@ -95,7 +90,7 @@ def publish(stage: Stage, job: Job, corpus: Corpus, sealed: Sealed, output: str)
         never_held_out=sum(own.never_held_out for own in checked),
         late_rows=sum(own.late_rows for own in checked),
         bad_positions=flatten(own.bad_positions for own in checked)[:5],
-        balance=balance,
+        balance=tallies.balances(stage, job, corpus, [own.tally_url for own in checked]),
     )
 
 
@@ -121,7 +116,7 @@ def _links_by_first_row(stage: Stage, sealed: Sealed, ties: Ties) -> Delivered:
     )
 
 
-def _time_ranges(checked: list[Checked]) -> dict[str, tuple[int, int]]:
-    names = {name: None for own in checked for name in own.times}
-    times = {name: flatten(own.times.get(name, ()) for own in checked) for name in names}
+def time_ranges(blocks: list[dict[str, tuple[int, int]]]) -> dict[str, tuple[int, int]]:
+    names = {name: None for own in blocks for name in own}
+    times = {name: flatten(own.get(name, ()) for own in blocks) for name in names}
     return {name: (min(own), max(own)) for name, own in times.items()}

@@ -7,13 +7,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kinsplit.arrays import Mask, first_equal, greatest
-from kinsplit.assignment.rules import SPLITS, Assignment
+from kinsplit.assignment.rules import SPLITS
+from kinsplit.errors import InputError
 from kinsplit.groups.members import Members
 from kinsplit.job import Job
 from kinsplit.reading.classes import Kind, exploded
+from kinsplit.reading.corpus import Corpus
 from kinsplit.reading.values import loosely, shown
 from kinsplit.report import Balance, ClassRows
 from kinsplit.runtime import scratch
+from kinsplit.runtime.tasks import Stage
 
 _KEYS = ["column", "value"]
 _EXTREMES = {"least_group": "min", "greatest_group": "max"}
@@ -21,18 +24,9 @@ _LISTED_CLASSES = 1000
 _EXAMPLES = 5
 
 
-def write(
-    url: str,
-    rows: Members,
-    values: pa.Table,
-    splits: dict[str, Mask],
-    never: Mask,
-    assignment: Assignment,
-) -> str:
-    """Store a block's labelled rows, summed by class. `splits` has the folds too."""
-    parts = {"corpus": rows.labelled, **splits, "never_held_out": never}
-    if assignment.timed:
-        parts |= {f"{p.name}_window": p.window.holds(rows.time) for p in assignment.picks}
+def write(url: str, rows: Members, values: pa.Table, parts: dict[str, Mask]) -> str:
+    """Store the labelled rows of each part of a block, summed by class."""
+    parts = {"corpus": rows.labelled, **parts}
     labelled, tables = np.flatnonzero(rows.labelled), []
     for n in range(rows.classes.shape[1]):
         own, classes, index = exploded(values[f"class_{n}"].combine_chunks().take(labelled))
@@ -58,7 +52,12 @@ def combine(tables: list[pa.Table]) -> pa.Table:
     return summed.select([*_KEYS, *map("_".join, how)]).rename_columns([*_KEYS, *names])
 
 
-def balances(job: Job, kinds: Sequence[Kind], tally: pa.Table) -> dict[str, Balance]:
+def balances(stage: Stage, job: Job, corpus: Corpus, urls: Sequence[str]) -> dict[str, Balance]:
+    """From what `write` stored."""
+    if not job.class_columns:
+        return {}
+    kinds = [own.kind for own in corpus.recipe.classes]
+    tally = stage.fold("tally", scratch.read_table, [(url,) for url in urls], combine)
     tally = tally.sort_by([("corpus", "descending"), ("value", "ascending")])
     return {
         name: _balance(job, name, kinds[n], tally.filter(pc.equal(tally["column"], n)))
@@ -71,6 +70,8 @@ def _names(values: pa.ChunkedArray, most: int) -> list[str | None]:
 
 
 def _balance(job: Job, column: str, kind: Kind, tally: pa.Table) -> Balance:
+    if not len(tally):
+        raise InputError(f"No row has a value of {job.label or column!r}. Check --label.")
     parts = [name for name in tally.column_names if name not in (*_KEYS, *_EXTREMES)]
     counts = {name: tally[name].to_numpy() for name in parts}
     shares = {name: rows / rows.sum() for name, rows in counts.items() if rows.any()}
@@ -90,6 +91,7 @@ def _balance(job: Job, column: str, kind: Kind, tally: pa.Table) -> Balance:
         stratified=column in job.balanced_columns,
         below_minimum={name: int(np.sum(counts[name] < least)) for name in job.drawn_sets if least},
         class_count=len(tally),
+        totals={name: int(rows.sum()) for name, rows in counts.items()},
         distance={name: float(np.abs(own - corpus).sum() / 2) for name, own in shares.items()},
         missing={name: len(own) for name, own in missing.items()},
         missing_examples={name: _names(own, _EXAMPLES) for name, own in missing.items()},

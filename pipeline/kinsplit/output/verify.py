@@ -3,7 +3,7 @@
 from pydantic import BaseModel, ValidationError
 
 from kinsplit.errors import InputError
-from kinsplit.output.files import CLAIM, REPORT, SUCCESS, Success, Written, data_files
+from kinsplit.output.files import CLAIM, PAGE, REPORT, SUCCESS, Success, Written, data_files
 from kinsplit.report import FORMAT_VERSION
 from kinsplit.runtime import store
 
@@ -34,11 +34,17 @@ def read_success(output: str) -> Success:
     return success
 
 
+def read_split(output: str) -> Success:
+    """As `read_success`, for an output that must hold manifests."""
+    if (success := read_success(output)).command != "run":
+        raise InputError(f"{output} is not a split: `kinsplit {success.command}` wrote it.")
+    return success
+
+
 def verify(output: str) -> Success:
     """Raises `InputError` unless every listed file is as written, and no other lies among them."""
     success, present = read_success(output), data_files(output)
-    if report := store.stat(f"{output}/{REPORT}"):
-        present[REPORT] = report
+    present |= {name: file for name in (REPORT, PAGE) if (file := store.stat(f"{output}/{name}"))}
 
     def fault(own: Written) -> str | None:
         # Only what was found in the folder is read, whatever the list names.

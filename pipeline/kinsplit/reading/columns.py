@@ -7,10 +7,11 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from kinsplit.errors import SettingsError
-from kinsplit.job import Job, flag
+from kinsplit.job import Job
 from kinsplit.names import did_you_mean, folded
 from kinsplit.reading import expressions
 from kinsplit.reading.numerals import Look
+from kinsplit.settings import flag
 
 #: The number of the metadata among the tables. Side tables follow in the job's order.
 METADATA = 0
@@ -89,6 +90,8 @@ def _names(job: Job) -> list[str]:
         job.embedding_column,
         job.embedding_id,
         *job.stratify_by,
+        *(name for _, name in job.more_columns),
+        *job.more_names,
         *(job.pair_columns.split(",") if job.pairs else ()),
         *(name for key in job.group_by for name in key_parts(key)),
         *(name for pair in job.join_columns for name in pair),

@@ -81,6 +81,7 @@ def read_headers(job: Job, listing: Listing) -> Headers:
     schemas, shards, is_guess = _Schemas(), dict[Listed, Shard](), False
     tables = [listing.metadata, *listing.joins, [] if matrices else listing.embeddings]
     tables += [*listing.of("--pairs").values(), *listing.of("--reference-metadata").values()]
+    tables += [listing.others[f"{flag} {url}"] for flag, url in job.more_tables]
     references = {}
     for what, listed in listing.of("--reference-embeddings").items():
         if _are_tables(what, listed):

@@ -19,7 +19,7 @@ _SIDECAR = re.compile(r"\.(parquet|np[yz]|tar|json|toml|md|txt|crc|jpe?g|png|web
 #: Hive's `000000_0`, Trino's `20240301_...` and Spark's `part-00000-....c000`.
 _BARE_NAME = re.compile(r"/(\d|part-)[^/.]*(\.c\d+)?$")
 #: The folders of an output.
-FOLDERS = ("manifest", "links", "matches", "history")
+FOLDERS = ("manifest", "links", "matches", "history", "leaks")
 _Choice = Callable[[File], bool]
 
 
@@ -81,7 +81,7 @@ def list_corpus(job: Job) -> tuple[Listing, list[str]]:
         files: dict[str, File] = {}
         bases = []
         # A side table may lie among the shards.
-        others = {*job.metadata, *job.join, *job.pairs} - {*urls}
+        others = {*job.metadata, *job.join, *job.pairs, *dict(job.more_tables).values()} - {*urls}
         for url in urls:
             if url.startswith("@"):
                 found = snapshots.read_list(flag, url[1:])
@@ -111,6 +111,7 @@ def list_corpus(job: Job) -> tuple[Listing, list[str]]:
                 ("--pairs", job.pairs, _TABLES),
                 ("--reference-embeddings", job.reference_embeddings, vectors),
                 ("--reference-metadata", job.reference_metadata, _TABLES),
+                *((flag, [url], _TABLES) for flag, url in job.more_tables),
             )
             for url in urls
         },

@@ -59,6 +59,13 @@ def describe_others(job: Job, headers: Headers, corpus: Corpus) -> Others:
     )
 
 
+def scope_of(job: Job, headers: Headers, table: Table, derive: Sequence[str] = ()) -> Scope:
+    """For a table that stands apart from the corpus."""
+    alone = job.model_copy(update={"derive": tuple(derive), "join": (), "join_on": ()})
+    missing = defaultdict(list, headers.request.missing)
+    return Scope(alone, [Named("metadata", table)], missing, headers.is_guess)
+
+
 class _Describer(NamedTuple):
     job: Job
     headers: Headers
@@ -73,9 +80,7 @@ class _Describer(NamedTuple):
         return table
 
     def _scope(self, table: Table, derive: Sequence[str] = ()) -> Scope:
-        alone = self.job.model_copy(update={"derive": tuple(derive), "join": (), "join_on": ()})
-        missing = defaultdict(list, self.headers.request.missing)
-        return Scope(alone, [Named("metadata", table)], missing, self.headers.is_guess)
+        return scope_of(self.job, self.headers, table, derive)
 
     def pairs(self, what: str, listed: Sequence[Listed]) -> PairList:
         table = self._table([self.headers.shards[own] for own in listed])

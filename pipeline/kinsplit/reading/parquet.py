@@ -133,6 +133,12 @@ def read_batches(
     raise formats.unreadable(url, "it holds fewer rows than its footer claimed")
 
 
+def read_columns(url: str, names: Sequence[str]) -> pa.Table:
+    with _open(url) as (raw, file):
+        shard_file.expect(raw, _byte_ranges(file, range(file.num_row_groups), names))
+        return file.read(names, use_threads=False)
+
+
 def write(url: str, columns: dict[str, pa.ChunkedArray]) -> None:
     sink = pa.BufferOutputStream()
     pq.write_table(pa.table(columns), sink, row_group_size=BATCH_ROWS, use_dictionary=False)

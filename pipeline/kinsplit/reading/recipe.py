@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from kinsplit.errors import InputError, SettingsError
-from kinsplit.job import Job, flag
+from kinsplit.job import Job
 from kinsplit.names import folded
 from kinsplit.reading import classes, column_types, columns, times, values
 from kinsplit.reading.classes import Classes
@@ -16,6 +16,7 @@ from kinsplit.reading.columns import METADATA, Column, Derived, Stored
 from kinsplit.reading.frames import View
 from kinsplit.reading.scope import Scope
 from kinsplit.reading.sql import identifier
+from kinsplit.settings import flag
 
 
 class Join(NamedTuple):
@@ -39,6 +40,8 @@ class Recipe(NamedTuple):
     joins: list[Join]
     #: As in `Job.conditions`.
     conditions: dict[str, Column]
+    #: `Job.more_columns`, by name.
+    more: dict[str, Column]
 
     @property
     def columns(self) -> list[Column]:
@@ -103,6 +106,15 @@ def _time(job: Job, column: Column) -> Column:
     return column
 
 
+def _check_text(column: Column) -> None:
+    for kind, source in _single(column).kinds.items():
+        if not values.is_text(kind):
+            raise InputError(
+                f"{source}: column {column.what} holds {kind}, not paths or URLs. Make those "
+                "with --derive."
+            )
+
+
 def _condition(scope: Scope, what: str, expression: str) -> Column:
     own = scope.expression(what, expression)
     [kind] = own.kinds
@@ -135,9 +147,12 @@ def make_recipe(job: Job, scope: Scope) -> Recipe:
         where=[_condition(scope, columns.where_flag(sql), sql) for sql in job.where],
         joins=[],
         conditions={n: _condition(scope, flag(n), sql) for n, sql in job.conditions.items()},
+        more={name: scope.find(what, name) for what, name in job.more_columns},
     )
+    if job.image_column:
+        _check_text(recipe.more[job.image_column])
     ours = [_key(_identifying(scope.find("--join-on", name))) for name, _ in job.join_columns]
-    used = list(columns.stored_in([*recipe.columns, *recipe.where, *ours]))
+    used = list(columns.stored_in([*recipe.columns, *recipe.where, *recipe.more.values(), *ours]))
     for number, (own, (_, theirs)) in enumerate(zip(ours, job.join_columns, strict=True), 1):
         if columns.last_table(own) >= number:
             raise InputError(

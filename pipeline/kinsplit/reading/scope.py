@@ -22,6 +22,7 @@ _REMEDIES = {
     "--embedding-id": " Name the vectors' id column with --embedding-id.",
     "--embedding-column": " If the vectors are in other files, name those with --embeddings.",
     "--pair-columns": " Name the two id columns with --pair-columns A,B.",
+    "--split-column": " Name the column of sets with --split-column.",
     "--join-on": " If the two tables call it differently, pass --join-on OURS=THEIRS.",
 }
 _MOST_TYPINGS = 256

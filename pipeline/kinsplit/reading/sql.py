@@ -35,6 +35,16 @@ def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
+def plain_identifier(name: str) -> str:
+    """Without quotes, if it needs none."""
+    with cursor() as own:
+        keywords = {
+            word for (word,) in own.sql("SELECT keyword_name FROM duckdb_keywords()").fetchall()
+        }
+    is_plain = name.isascii() and name.isidentifier() and name.lower() not in keywords
+    return name if is_plain else identifier(name)
+
+
 def evaluate(expression: str, columns: Mapping[str, pa.Array], zone: str = "UTC") -> pa.Array:
     """The expression's value for each row."""
     with cursor(zone) as own:

@@ -203,3 +203,7 @@ def local_days(times: Ints, zone: str) -> Ints:
         instants = pa.array(times, pa.timestamp("us", "UTC"))
         times = sql.evaluate("epoch_us(v::TIMESTAMP)", {"v": instants}, zone).to_numpy()
     return times // DAY_US
+
+
+def moment(microseconds: int) -> datetime:
+    return EPOCH + microseconds * MICROSECOND

@@ -54,9 +54,7 @@ def by_vectors(
     jobs = [(*own, terms, query) for own in zip(table.blocks, theirs, strict=True)]
     queries = flatten(stage.map("encode", _encode, jobs))
     count = exchange.count(queries)
-    batches = list(
-        exchange.batches(queries, seal.batch_rows(stage.budget, query, count, len(blocks)))
-    )
+    batches = seal.batched(stage, "gather", queries, query, len(blocks))
     found = stage.map(
         "compare", _compare, [(*b, own, terms, query) for b in blocks for own in batches]
     )

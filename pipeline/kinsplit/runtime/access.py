@@ -18,6 +18,7 @@ from kinsplit import storage_options
 from kinsplit.errors import DeniedError, KinsplitError, LostFileError, RetryError, SettingsError
 from kinsplit.events import tell
 from kinsplit.job import Job
+from kinsplit.requests import Reading
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ class Access:
     patience_s: float = 0
 
 
-def of(job: Job) -> Access:
+def of(job: Job | Reading) -> Access:
     return Access(job.storage_option, job.patience.total_seconds())
 
 

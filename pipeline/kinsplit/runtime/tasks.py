@@ -91,6 +91,10 @@ class Stage:
         """For a file that the driver writes. Any driver must write the same under that name."""
         return f"{self.folder}/{OWN}{name}"
 
+    def new_url(self) -> str:
+        """For a file that the driver writes, and that another might write differently."""
+        return self.url(uuid.uuid4().hex)
+
     def map(
         self, step: str, function: Callable[..., T], jobs: Iterable[tuple[Any, ...]]
     ) -> list[T]:

@@ -34,11 +34,11 @@ def check_references(job: Job, vectors: int, rows: int) -> None:
 def check(job: Job, held_out_rows: int, rows: int) -> None:
     comparisons = held_out_rows * rows
     if _is_dear(held_out_rows, rows) and job.has_vectors and job.seal == "exact":
+        pay = f"Hold out at most {MAX_HELD_OUT_ROWS:,} rows, pay" if job.command == "run" else "Pay"
         raise SettingsError(
             f"Sealing {held_out_rows:,} held-out rows against {rows:,} takes {comparisons:.1e} "
-            f"comparisons, and the limit is {MAX_COMPARISONS:.0e}. Hold out at most "
-            f"{MAX_HELD_OUT_ROWS:,} rows, pay for it with --seal exact-any-cost, or accept a "
-            "confidence bound with --seal sample."
+            f"comparisons, and the limit is {MAX_COMPARISONS:.0e}. {pay} for it with "
+            "--seal exact-any-cost, or accept a confidence bound with --seal sample."
         )
 
 

@@ -35,10 +35,7 @@ def find(
     queries = flatten(
         stage.map("select", _select, [(*b, assignment, split, terms) for b in blocks])
     )
-    most = seal.batch_rows(stage.budget, query, exchange.count(queries), len(blocks))
-    batches = stage.map(
-        "gather", seal.gather, [(b, query) for b in exchange.batches(queries, most)]
-    )
+    batches = seal.batched(stage, "gather", queries, query, len(blocks))
     jobs = [(*block, batch, assignment, split, terms) for block in blocks for batch in batches]
     found, each = stage.map("compare", _compare, jobs), len(batches)
     by_block = [(flatten(r for r, _ in found[n * each :][:each]),) for n in range(len(blocks))]

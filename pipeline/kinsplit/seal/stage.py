@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kinsplit.arrays import INDEX, Ints, Mask, Records, records
+from kinsplit.arrays import INDEX, Array, Ints, Mask, Records, records
 from kinsplit.assignment.rules import TRAIN, Assignment, Lot
 from kinsplit.errors import BrokenPromiseError
 from kinsplit.groups import forest, merge
@@ -63,9 +63,10 @@ class _Compared(NamedTuple):
     met_itself: int
 
 
-def query_dtype(vectors: Vectors, fit: Fit) -> np.dtype[Any]:
-    """A held-out row, as it is sent to every block."""
-    return np.dtype([vectors.field, fit.field, ("position", np.int64), ("of", GROUP)], align=True)
+def query_dtype(vectors: Vectors, fit: Fit, *more: Any) -> np.dtype[Any]:
+    """A held-out row, as it is sent to every block, with any more fields."""
+    fields = [vectors.field, fit.field, ("position", np.int64), ("of", GROUP), *more]
+    return np.dtype(fields, align=True)
 
 
 def batch_rows(budget: Budget, query: np.dtype[Any], count: int, blocks: int) -> int:
@@ -99,11 +100,7 @@ def seal(
     compared = stage.map(
         "compare", _compare, [(*b, *batch, query, terms) for batch in batches for b in blocks]
     )
-    if sum(own.met_itself for own in compared) != count:
-        raise BrokenPromiseError(
-            "The seal did not find every held-out row equal to itself, so it proves nothing. "
-            "Check that no shard changed during the run."
-        )
+    check_met(sum(own.met_itself for own in compared), count)
     leaking = exchange.load(exchange.flatten(own.leaking for own in compared), INDEX)
     return Round(
         sealed=[rows for rows, _ in selected],
@@ -113,6 +110,14 @@ def seal(
         missed_pairs=sum(own.missed_pairs for own in compared),
         leaking_rows=len(np.unique(leaking)),
     )
+
+
+def check_met(met_itself: int, queries: int) -> None:
+    if met_itself != queries:
+        raise BrokenPromiseError(
+            "The seal did not find every held-out row equal to itself, so it proves nothing. "
+            "Check that no shard changed during the run."
+        )
 
 
 def _select(
@@ -142,17 +147,26 @@ def _select(
 
 
 def queries_of(
-    task: Task, block: Grouped, members: Members, coded: Coded, fit: Fit, rows: Ints
+    task: Task, block: Grouped, members: Members, coded: Coded, fit: Fit, rows: Ints, **more: Array
 ) -> Iterator[tuple[Ints, Records]]:
-    """Some rows of a block at a time, and their queries."""
-    query = query_dtype(coded.vectors, fit)
+    """Some rows of a block at a time, and their queries. `more` has a value for every row."""
+    query = query_dtype(coded.vectors, fit, *((n, v.dtype, v.shape[1:]) for n, v in more.items()))
     step = max(1, task.budget.task_bytes // query.itemsize)
     for start in range(0, len(rows), step):
         part = rows[start : start + step]
         position, stored = block.source.block.start + part, coded.vectors.take(part)
         # Encoded afresh, a row meets itself only if the stored codes belong to these vectors.
         fields = {"of": members.groups(part), "code": fit.coder().encode(stored)[0]}
+        fields |= {name: own[part] for name, own in more.items()}
         yield part, records(query, position=position, vector=stored, **fields)
+
+
+def batched(
+    stage: Stage, step: str, queries: Sequence[Parcel], query: np.dtype[Any], blocks: int
+) -> list[list[Parcel]]:
+    """The queries, in the batches that one task compares with its block."""
+    most = batch_rows(stage.budget, query, exchange.count(queries), blocks)
+    return stage.map(step, gather, [(own, query) for own in exchange.batches(queries, most)])
 
 
 def gather(task: Task, parcels: Sequence[Parcel], query: np.dtype[Any]) -> list[Parcel]:
@@ -197,6 +211,16 @@ def _chunks(
     return store.ahead(task.prefix, load, wanted)
 
 
+def bridges(
+    block: Grouped, members: Members, queries: Records, start: int, found: Batch, chosen: Ints
+) -> Records:
+    """`BRIDGE` records for some pairs of a batch from `pairs_with`."""
+    rows, b = start + found.a[chosen], found.b[chosen]
+    positions = block.source.block.start + rows
+    links = forest.pair_links(queries["position"][b], positions, found.similarity[chosen])
+    return records(BRIDGE, u=queries["of"][b], v=members.groups(rows), link=links)
+
+
 def _compare(
     task: Task,
     block: Grouped,
@@ -223,14 +247,9 @@ def _compare(
             is_cut = members.group_cut[start + found.a] * queries["of"]["group_cut"][found.b] > 0
             apart = np.flatnonzero((groups != query_groups) & ~is_cut)
             if len(apart):
-                b = found.b[apart]
-                missed_pairs += len(b)
-                leaking[b] = True
-                links = forest.pair_links(
-                    queries["position"][b], positions[apart], found.similarity[apart]
-                )
-                theirs = members.groups(start + found.a[apart])
-                new = records(BRIDGE, u=queries["of"][b], v=theirs, link=links)
+                missed_pairs += len(apart)
+                leaking[found.b[apart]] = True
+                new = bridges(block, members, queries, start, found, apart)
                 missed = merge.spanning(np.concatenate([missed, new]))
     return _Compared(
         exchange.put(task.url("missed"), missed["link"]),

@@ -1,7 +1,6 @@
 """A finished split, for the programs that use it."""
 
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,26 +9,15 @@ import pyarrow.compute as pc
 
 from kinsplit.arrays import Ints
 from kinsplit.errors import InputError
-from kinsplit.history.ledger import Kept
-from kinsplit.job import Job
-from kinsplit.output.files import REPORT
-from kinsplit.output.verify import read_success
 from kinsplit.reading import values
-from kinsplit.report import Report
-from kinsplit.runtime import access, store
-from kinsplit.runtime.access import Session
+from kinsplit.using.finished import Finished
 
 
 class Split:
     """What `kinsplit.open` returns. Each file is checked against its checksum as it is read."""
 
-    def __init__(self, output: str | os.PathLike[str], storage_option: Mapping[str, Any]) -> None:
-        job = Job(metadata=output, output=output, storage_option=storage_option)
-        self._access = access.of(job)
-        with access.using(Session(self._access)), access.trouble_named():
-            url = store.absolute(job.output)
-            self._files = {file.path: Kept(url, file) for file in read_success(url).files}
-            self.report = Report.model_validate_json(self._files[REPORT].read())
+    def __init__(self, finished: Finished) -> None:
+        self._finished, self.report = finished, finished.report
 
     def cv(self, ids: Iterable[Any]) -> list[tuple[Ints, Ints]]:
         """The folds as scikit-learn's `cv=` takes them: (train, validation) indices into `ids`.
@@ -39,7 +27,7 @@ class Split:
         """
         if not self.report.folds:
             raise InputError(f"{self.report.output} has no folds. Split with --folds.")
-        with access.using(Session(self._access)), access.trouble_named():
+        with self._finished.reached():
             fold, is_scored = self._folds(_spelled(ids))
         is_timed, pairs = bool(self.report.settings["time"]), []
         for own in range(is_timed, len(self.report.folds)):
@@ -52,8 +40,8 @@ class Split:
         settings, different = self.report.settings, ids.unique()
         marks = [name for name in ("label", "train_only") if settings.get(name)]
         fold, is_scored = np.full(len(different), -2), np.ones(len(different), bool)
-        for path in (path for path in self._files if path.startswith("manifest/")):
-            table = self._files[path].table(["id", "fold", *marks])
+        for file in self._finished.under("manifest"):
+            table = file.table(["id", "fold", *marks])
             index = pc.index_in(values.as_bytes(table["id"].combine_chunks()), different)
             table, at = table.filter(index.is_valid()), index.drop_null().to_numpy()
             fold[at] = table["fold"].fill_null(-1).to_numpy()

@@ -1,0 +1,112 @@
+"""The audit's figures, its verdict and its warnings."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from kinsplit.assignment.rules import EXCLUDED, SPLITS
+from kinsplit.auditing.given import Given
+from kinsplit.auditing.judging import WAYS, Judged
+from kinsplit.inspection_reports import Leaks
+from kinsplit.inspections import Audit
+from kinsplit.output import figures, input_notices, overview
+from kinsplit.report import Notice, Size
+from kinsplit.seal import cost
+
+_HELD_OUT = SPLITS[1:EXCLUDED]
+_HOW = {
+    "by_pair": "by a near-duplicate",
+    "by_key": "by a shared key",
+    "by_chain": "through a chain of those",
+    "by_time": "by not being later",
+}
+
+
+def sizes(job: Audit, given: Given, judged: Judged) -> dict[str, Size]:
+    found = {}
+    for code, name in enumerate(SPLITS):
+        rows, fields = given.rows[name], figures.span(given.times, name)
+        if rows and name in _HELD_OUT:
+            fields |= figures.precision(job, rows, judged.sums.squares[code])
+        found[name] = Size(rows=rows, groups=judged.sums.groups[code], **fields)
+    return found
+
+
+def leaks(job: Audit, given: Given, judged: Judged, is_sample: bool) -> dict[str, Leaks]:
+    found = {}
+    for name in (name for name in _HELD_OUT if given.rows[name]):
+        fields: dict[str, Any] = {way: judged.counts[f"{name} {way}"] for way in ("rows", *WAYS)}
+        fields["share"] = share = fields["rows"] / given.rows[name]
+        if is_sample:
+            sampled, leaking = (judged.counts[f"{name} {n}"] for n in ("sampled", "sampled_leaks"))
+            fields["sampled_rows"] = sampled
+            fields["estimated_share"] = max(share, leaking / max(1, sampled))
+            fields["share_bound"] = max(share, cost.leak_bound(sampled, leaking, job.confidence))
+        curve = overview.curve(judged.pair_counts[SPLITS.index(name)], job.threshold)
+        found[name] = Leaks(**fields, curve=curve)
+    return found
+
+
+def is_within(job: Audit, found: dict[str, Leaks]) -> bool:
+    return all((own.estimated_share or own.share) <= job.max_leaked_share for own in found.values())
+
+
+def verdict(job: Audit, given: Given, found: dict[str, Leaks]) -> str:
+    claims = []
+    for name, own in reversed(found.items()):
+        if own.rows:
+            ways = [
+                f"{getattr(own, way):,} {how}" for way, how in _HOW.items() if getattr(own, way)
+            ]
+            claims.append(
+                f"{'At least ' * (own.sampled_rows is not None)}{own.rows:,} of "
+                f"{given.rows[name]:,} {name} rows ({own.share:.2%}) leak: {', '.join(ways)}."
+            )
+        else:
+            claims.append(f"No leak was found in the {given.rows[name]:,} {name} rows.")
+        if own.share_bound is not None:
+            claims.append(
+                f"Only {own.sampled_rows:,} were compared with every row: about "
+                f"{own.estimated_share:.2%} leak, and with {100 * job.confidence:g}% confidence "
+                f"at most {own.share_bound:.2%}."
+            )
+    checked = [f"pairs at a cosine of {job.threshold} or more"] * job.has_vectors
+    checked += [*map(repr, job.group_by), *["known pairs"] * bool(job.pairs)]
+    claims.append(f"Checked: {', '.join(checked + ['time'] * bool(job.time))}.")
+    if job.max_leaked_share and any(own.rows for own in found.values()):
+        within = "within" if is_within(job, found) else "above"
+        claims.append(f"That is {within} the {100 * job.max_leaked_share:g}% that is allowed.")
+    return " ".join(claims)
+
+
+def notices(job: Audit, given: Given, judged: Judged) -> Iterator[Notice]:
+    if bad := sum(judged.counts[f"{name} bad"] for name in SPLITS[:EXCLUDED]):
+        yield Notice(
+            code="bad_embedding",
+            message=f"{bad:,} rows of the sets have vectors that are missing, zero or not finite, "
+            "so their near-duplicates are not seen.",
+            remedy="Embed them again.",
+        )
+    if job.time and given.undated_rows:
+        yield Notice(
+            code="undated_rows",
+            message=f"{given.undated_rows:,} rows of the sets have no time, so their order is not "
+            "checked.",
+            remedy="Date them, or leave them out of the sets.",
+        )
+    if given.unlisted_rows:
+        yield Notice(
+            code="unlisted_rows",
+            message=f"{given.unlisted_rows:,} rows are not in --splits, and count as in no set.",
+            remedy="If they train, list them: what is tied to them alone is no leak here.",
+        )
+    if given.unknown_ids:
+        yield Notice(
+            code="unknown_ids",
+            message=f"{given.unknown_ids:,} ids of --splits are in no row, and are not checked.",
+            remedy="Check their spelling, and that --metadata names the whole corpus.",
+        )
+    for column, own in judged.balance.items():
+        if own.alike_classes:
+            yield input_notices.alike(
+                column, own.alike_classes, own.alike_examples, "are separate classes"
+            )

@@ -1,0 +1,1 @@
+"""What each threshold would do to a corpus."""

@@ -1,0 +1,1 @@
+"""Reports as tables, charts and a page."""

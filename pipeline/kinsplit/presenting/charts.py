@@ -1,0 +1,242 @@
+"""The page's charts, as SVG without scripts."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
+
+from markupsafe import Markup
+from pydantic import TypeAdapter
+from pygal import XY, HorizontalBar
+from pygal.etree import etree
+from pygal.style import Style
+
+from kinsplit.inspection_reports import AuditReport, CalibrationReport
+from kinsplit.presenting.tables import brief
+from kinsplit.report import Balance, Findings, Report, Step, Timeline
+
+# pygal adds an import hook for its maps, of a kind that makes every failing import warn.
+sys.meta_path[:] = [hook for hook in sys.meta_path if type(hook).__module__ != "pygal"]
+
+#: From Okabe and Ito's palette, which the colour-blind can tell apart.
+_COLOURS = {"train": "#0072b2", "validation": "#e69f00", "test": "#009e73", "excluded": "#999999"}
+_OTHERS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#56b4e9", "#e69f00")
+_WIDTH, _CLASSES = 420, 12
+MOST_COLUMNS = 6
+Series = Mapping[str, Sequence[Any]]
+
+
+class Chart(NamedTuple):
+    title: str
+    caption: str
+    svg: Markup
+
+
+def _short(value: float) -> str:
+    for size, unit in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if value >= size:
+            return f"{value / size:.3g}{unit}"
+    return f"{value:.3g}"
+
+
+def _percent(value: float) -> str:
+    return f"{100 * value:.3g}%"
+
+
+def _drawn(kind: Any, series: Series, **options: Any) -> Markup:
+    colours = [_COLOURS.get(name, _OTHERS[n % len(_OTHERS)]) for n, name in enumerate(series)]
+    sizes = {
+        f"{part}_font_size": 12 for part in ("label", "major_label", "legend", "value", "title")
+    }
+    style = Style(
+        colors=colours,
+        background="transparent",
+        plot_background="transparent",
+        font_family="system-ui, sans-serif",
+        guide_stroke_color="#ddd",
+        major_guide_stroke_color="#ddd",
+        opacity=".85",
+        **sizes,
+    )
+    defaults = {"height": 260, "value_formatter": _short, "show_legend": len(series) > 1}
+    chart = kind(
+        js=[],
+        style=style,
+        width=_WIDTH,
+        margin=8,
+        margin_right=24,
+        max_scale=5,
+        legend_at_bottom=True,
+        truncate_label=-1,
+        truncate_legend=-1,
+        **defaults | options,
+    )
+    for name, values in series.items():
+        chart.add(name, list(values))
+    root = ElementTree.fromstring(etree.tostring(chart.render_tree()))
+    # They serve the library's tooltips, which need its script.
+    for parent in list(root.iter()):
+        parent.tag = parent.tag.rpartition("}")[2]
+        parent[:] = [
+            c for c in parent if c.tag.rpartition("}")[2] not in ("script", "desc", "title")
+        ]
+    return Markup(ElementTree.tostring(root, encoding="unicode"))
+
+
+def _bars(labels: Sequence[str], series: Series, **options: Any) -> Markup:
+    """Lying bars, the first on top."""
+    height = 50 + len(labels) * (12 + 7 * len(series)) + 20 * (len(series) > 1)
+    # The library draws only one of two equal labels in its place.
+    names = [f"{label}{' ' * labels[:n].count(label)}" for n, label in enumerate(labels)]
+    turned = {name: own[::-1] for name, own in series.items()}
+    return _drawn(HorizontalBar, turned, x_labels=names[::-1], height=height, **options)
+
+
+def _counts(counts: Mapping[str, float], unit: str = "") -> Markup:
+    labels = [f"{name}: {count:,}{unit}" for name, count in counts.items()]
+    return _bars(labels, {"rows": list(counts.values())}, order_min=None if unit else 0)
+
+
+def _sizes(report: Report | AuditReport) -> Chart:
+    sizes = {name: own for name, own in report.sizes.items() if own.rows}
+    labels = [
+        f"{name}: {own.rows:,}" + (f" (±{own.half_width:.2g})" if own.half_width else "")
+        for name, own in sizes.items()
+    ]
+    bars = [{"value": own.rows, "color": _COLOURS[name]} for name, own in sizes.items()]
+    level = f"{100 * report.settings['confidence']:g}%"
+    caption = (
+        f"Rows, and the margin of error of a score on each held-out set, at {level} confidence."
+    )
+    return Chart("Set sizes", caption, _bars(labels, {"rows": bars}, order_min=0))
+
+
+def _balance(column: str, balance: Balance) -> Chart:
+    shown, series = balance.classes[:_CLASSES], {}
+    for name in _COLOURS:
+        if total := balance.totals.get(name):
+            series[name] = [own.rows[name] / total for own in shown]
+    labels = [brief(own.value, 18) for own in shown]
+    which = f"the {len(shown)} commonest of {balance.class_count:,} classes"
+    caption = (
+        f"The share of each set in {which if balance.class_count > len(shown) else 'each class'}."
+    )
+    return Chart(
+        f"Classes of {brief(column)}", caption, _bars(labels, series, value_formatter=_percent)
+    )
+
+
+def _group_sizes(report: Findings) -> Chart:
+    counts = {}
+    for most, rows in report.group_sizes.items():
+        name = f"{most}" if most <= 2 else f"{most // 2 + 1:,} to {most:,}"
+        counts[name] = rows
+    when = " at the suggested threshold" * isinstance(report, CalibrationReport)
+    return Chart("Group sizes", f"Rows, by the size of their group{when}.", _counts(counts))
+
+
+def _timeline(report: Findings, own: Timeline) -> Chart:
+    seconds = [edge.timestamp() for edge in own.edges]
+    first, span = seconds[0], max(seconds[-1] - seconds[0], 1e-6)
+    at = [(second - first) / span for second in seconds]
+    series: dict[str, list[tuple[float, float]]] = {}
+    for name, rows in own.rows.items():
+        used = [n for n, count in enumerate(rows) if count]
+        steps = [(at[n + end], rows[n]) for n in range(used[0], used[-1] + 1) for end in (0, 1)]
+        series[name] = [(steps[0][0], 0), *steps, (steps[-1][0], 0)]
+    notes, top = [], 1.08 * max(map(max, own.rows.values()))
+    if isinstance(report, Report):
+        gap = TypeAdapter(timedelta).validate_python(report.settings["gap"])
+        cutoffs = {name: size.cutoff for name, size in report.sizes.items() if size.cutoff}
+        outline = []
+        for cutoff in cutoffs.values():
+            left, right = (
+                max(0, min(1, (t.timestamp() - first) / span)) for t in (cutoff - gap, cutoff)
+            )
+            outline += [(left, 0), (left, top), (right, top), (right, 0)]
+        series |= {"gap" if gap else "cutoff": outline} if outline else {}
+        notes = [
+            f"{name.capitalize()} begins {cutoff:%Y-%m-%d %H:%M} UTC."
+            for name, cutoff in cutoffs.items()
+        ]
+        notes += [f"A gap of {str(gap).removesuffix(', 0:00:00')} precedes each."] * bool(
+            gap and cutoffs
+        )
+    form = "%Y-%m-%d" if span > 4 * 86_400 else "%m-%d %H:%M"
+    ticks = [{"value": at[n], "label": own.edges[n].strftime(form)} for n in (10, 60, 110)]
+    svg = _drawn(
+        XY, series, x_labels=ticks, show_dots=False, fill=True, order_min=0, show_legend=True
+    )
+    return Chart("Timeline", " ".join([f"Rows in each of {len(at) - 1} equal spans.", *notes]), svg)
+
+
+def _curves(series: Series, **options: Any) -> Markup:
+    cosine = "{:.3g}".format
+    return _drawn(
+        XY,
+        series,
+        x_value_formatter=cosine,
+        x_title="threshold",
+        dots_size=2,
+        include_x_axis=True,
+        **options,
+    )
+
+
+def _points(steps: Sequence[Step]) -> list[tuple[float, int]]:
+    return [(own.threshold, own.count) for own in steps]
+
+
+def _thresholds(report: CalibrationReport) -> Iterator[Chart]:
+    def points(values: Sequence[float | None]) -> list[tuple[float, float]]:
+        own = zip(report.thresholds, values, strict=True)
+        return [(row.threshold, value) for row, value in own if value is not None]
+
+    rows = report.thresholds
+    series = {
+        "in groups": points([own.grouped_share for own in rows]),
+        "in giants": points([own.giant_share for own in rows]),
+    }
+    if at := report.suggested_threshold:
+        series["suggested"] = [(at, 0), (at, max(own.grouped_share for own in rows))]
+    caption = f"The share of rows tied to another, and in groups of over {report.max_group_rows:,}."
+    yield Chart("Threshold curve", caption, _curves(series, value_formatter=_percent))
+    series = {
+        "same label": points([own.label_agreement for own in rows]),
+        "known pairs found": points([own.known_recall for own in rows]),
+    }
+    for key in report.settings["group_by"][:3]:
+        series[f"same {brief(key, 12)}"] = points([own.key_agreement[key] for own in rows])
+    if series := {name: own for name, own in series.items() if own}:
+        caption = "How often paired rows agree, and the share of the known pairs that is found."
+        yield Chart(
+            "Agreement", caption, _curves(series, value_formatter=_percent, show_legend=True)
+        )
+
+
+def of(report: Findings) -> Iterator[Chart]:
+    if isinstance(report, CalibrationReport):
+        yield from _thresholds(report)
+    if isinstance(report, AuditReport):
+        series = {name: _points(own.curve) for name, own in report.leaks.items() if own.curve}
+        if any(count for own in series.values() for _, count in own):
+            caption = "Held-out rows that would still pair with an earlier set at each threshold."
+            yield Chart(
+                "Threshold curve", caption, _curves(series, order_min=None, show_legend=True)
+            )
+    if isinstance(report, Report | AuditReport):
+        yield _sizes(report)
+        for column, balance in list(report.balance.items())[:MOST_COLUMNS]:
+            yield _balance(column, balance)
+    if report.timeline and report.timeline.rows:
+        yield _timeline(report, report.timeline)
+    if report.group_sizes:
+        yield _group_sizes(report)
+    if isinstance(report, Report):
+        if report.excluded:
+            yield Chart("Exclusions", "Excluded rows, by reason.", _counts(report.excluded))
+        if report.curve and report.curve[0].count:
+            caption = "The links between near-duplicates that reach each cosine."
+            yield Chart("Threshold curve", caption, _curves({"links": _points(report.curve)}))
+    yield Chart("Time by stage", "In the run that finished the job.", _counts(report.timings, " s"))

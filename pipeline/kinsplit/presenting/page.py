@@ -1,0 +1,94 @@
+"""`report.html`: one file that needs no network, and shows the data's text only as text."""
+
+import base64
+import hashlib
+import json
+from functools import cache
+from importlib import resources
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from kinsplit.inspection_reports import AuditReport, CalibrationReport
+from kinsplit.presenting import charts, tables
+from kinsplit.report import Findings, Report
+from kinsplit.settings import given
+
+#: These bound the page, whatever the corpus.
+_MOST_WARNINGS, _MOST_CLASSES = 50, 200
+
+
+def _file(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["brief"] = tables.brief
+    script = _file("page.js")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    own = {"script": Markup(script), "script_digest": digest, "style": Markup(_file("page.css"))}
+    return environment.from_string(_file("page.html"), own)
+
+
+def _head(report: Findings) -> dict[str, Any]:
+    """The verdict, and the tables that bear it out."""
+    if isinstance(report, CalibrationReport):
+        value = report.suggested_threshold
+        return {
+            "headline": f"Try a threshold of {value:g}" if value else "No threshold is safe",
+            "mood": "neutral" if value else "bad",
+            "verdict": report.reason,
+            "tables": {"Thresholds": tables.thresholds(report, report.thresholds)},
+            "notes": tables.calibration_notes(report),
+        }
+    if isinstance(report, AuditReport):
+        leaks = any(own.rows for own in report.leaks.values())
+        return {
+            "headline": "This split leaks" + ", within the limit" * report.passed
+            if leaks
+            else "No leak was found",
+            "mood": "bad" if not report.passed else "neutral" if leaks else "good",
+            "verdict": report.verdict,
+            "tables": {"Leaks": tables.leaks(report), "Sets": tables.sizes(report)},
+            "notes": list(tables.audit_notes(report).values()),
+            "command": report.repair,
+        }
+    assert isinstance(report, Report)
+    assert report.guarantee
+    headline = {
+        "exact": "No held-out row leaks",
+        "sample": "A sample of the held-out rows was checked",
+        "none": "No key crosses the split, and no vectors were compared",
+    }[report.guarantee.seal]
+    if any(own.code == "no_ties" for own in report.warnings):
+        headline = "Nothing ties these rows, so leaks were not looked for"
+    return {
+        "headline": headline,
+        "mood": "good" if report.guarantee.seal == "exact" else "neutral",
+        "verdict": report.guarantee.statement,
+        "tables": {"Sets": tables.sizes(report)},
+        "notes": [f"{title}: {text}" for title, text in tables.run_notes(report)],
+    }
+
+
+def render(report: Findings) -> str:
+    balance = report.balance if isinstance(report, Report | AuditReport) else {}
+    settings = {n: json.dumps(v, ensure_ascii=False) for n, v in given(report.settings).items()}
+    return _template().render(
+        {"command": None} | _head(report),
+        report=report,
+        warnings=report.warnings[:_MOST_WARNINGS],
+        charts=list(charts.of(report)),
+        classes=[
+            (column, own.class_count, tables.classes(own, _MOST_CLASSES))
+            for column, own in list(balance.items())[: charts.MOST_COLUMNS]
+        ],
+        bands=tables.bands(report.examples.pairs),
+        has_images=bool(report.settings["image_column"]),
+        settings=settings,
+    )

@@ -1,0 +1,60 @@
+"""The files of a finished split."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from kinsplit.errors import SettingsError
+from kinsplit.history.ledger import STATE, Kept, State
+from kinsplit.output.files import REPORT
+from kinsplit.output.verify import read_split
+from kinsplit.report import Report
+from kinsplit.requests import Reading
+from kinsplit.runtime import access, store
+from kinsplit.runtime.access import Session
+from kinsplit.settings import given
+from kinsplit.storage_options import SECRET_IN_URL, has_secret
+
+Path = str | os.PathLike[str]
+
+
+def absolute(what: str, path: Path) -> str:
+    """A URL that is given as an argument."""
+    if has_secret(url := os.fspath(path)) or not url:
+        raise SettingsError(f"{what}: {SECRET_IN_URL if url else 'give a path or a URL'}.")
+    return store.absolute(url)
+
+
+class Finished:
+    """Each file is checked against its checksum as it is read. Use it within `reached`."""
+
+    def __init__(self, output: Path, settings: Reading) -> None:
+        self.settings = settings
+        with self.reached():
+            self.url = absolute("OUTPUT", output)
+            self.files = {file.path: Kept(self.url, file) for file in read_split(self.url).files}
+            self.report = Report.model_validate_json(self.files[REPORT].read())
+
+    @contextmanager
+    def reached(self) -> Iterator[None]:
+        with access.using(Session(access.of(self.settings))):
+            yield
+
+    @cached_property
+    def state(self) -> State:
+        return State.model_validate_json(self.files[STATE].read())
+
+    def under(self, folder: str) -> list[Kept]:
+        return [own for path, own in self.files.items() if path.startswith(f"{folder}/")]
+
+    def stated(self, *names: str) -> dict[str, Any]:
+        """Those of the split's settings that were given."""
+        own = given(self.report.settings)
+        return {name: own[name] for name in names if name in own}
+
+
+def block_of(file: Kept) -> int:
+    """The number of a manifest file's block."""
+    return int(file.file.path.rpartition("-")[2].partition(".")[0])

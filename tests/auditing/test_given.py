@@ -1,0 +1,147 @@
+"""The ways to name a split, the command, and the repair that it prints."""
+
+import json
+import shlex
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import kinsplit
+from kinsplit import InputError, OutputTakenError, SettingsError
+from tests import corpora
+from tests.auditing import audits
+from tests.auditing.audits import NAMES, audit
+from tests.cli import commands
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    names = ["Train", " TRAINING ", "val", "Valid", "DEV", "test", "Testing", None, "excluded"]
+    return corpora.write(tmp_path, key=[1, 2, 1, 3, 4, 3, 5, 5, 5], set=names)
+
+
+def test_the_usual_spellings_are_known(client, corpus):
+    report = audit(client, corpus, group_by="key")
+    assert [own.rows for own in report.sizes.values()] == [2, 3, 2, 2]
+    assert [own.by_key for own in report.leaks.values()] == [1, 1]
+    assert audit(client, corpus, group_by="key", where="id <> 0").leaks["validation"].rows == 0
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["train", "holdout"], r"row 1, column 'set'.*'holdout' names no set"),
+        ([0, 2], "'0' names no set"),
+        (["train", "train"], "Only train has rows"),
+    ],
+)
+def test_a_column_that_names_no_split_is_refused(client, tmp_path, names, message):
+    with pytest.raises(InputError, match=message):
+        audit(client, corpora.write(tmp_path, shards=1, key=[1, 2], set=names), group_by="key")
+
+
+def test_a_table_names_the_split(client, corpus, tmp_path):
+    table = tmp_path / "sets.csv"
+    table.write_text(
+        "\ufeffID;Split;key\r\n0;train;9\r\n 2 ;Test;9\r\n2;test;9\r\n3;test;9\r\n77;dev;9\r\n"
+    )
+    report = audit(client, corpus, group_by="key", splits=table)
+    assert (report.leaks["test"].by_key, report.sizes["test"].rows) == (1, 2)
+    assert [(own.code, own.message[0]) for own in report.warnings[-2:]] == [
+        ("unlisted_rows", "6"),
+        ("unknown_ids", "1"),
+    ]
+    table.write_text("id,part\npart-0.parquet:0,train\npart-0.parquet:2,test\n")
+    settings = {"splits": table, "split_column": "part", "positional_ids": True}
+    assert audit(client, corpus, group_by="key", **settings).leaks["test"].by_key == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,split\n0,train\n1,test\n0,test\n", "'0' is in two sets.*row 0, and .*row 2"),
+        ("id,split\na,train\nb,test\n", "no id matches.*'0'.*'a'"),
+        ("id,fold\n0,train\n", "no column 'split'.*--split-column"),
+        ("id,split\n", "has no rows"),
+    ],
+)
+def test_a_bad_table_is_refused(client, corpus, tmp_path, text, message):
+    (tmp_path / "sets.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        audit(client, corpus, group_by="key", splits=tmp_path / "sets.csv")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"group_by": "key"}, "Name the split"),
+        ({"split_column": "set"}, "Nothing could show a leak"),
+        ({"split_column": "set", "test_size": 5}, "'test_size' is not a setting of `audit`"),
+        ({"split_column": "set", "embeddings": "e"}, "kinsplit calibrate"),
+    ],
+)
+def test_bad_settings_are_refused(settings, message):
+    with pytest.raises(SettingsError, match=message):
+        kinsplit.audit(metadata="m", **settings)
+
+
+def test_an_audits_folder_is_its_own(client, corpus, split, tmp_path):
+    settings = {"group_by": "key", "output": tmp_path / "audit"}
+    assert audit(client, corpus, **settings) == audit(client, corpus, **settings)
+    with pytest.raises(OutputTakenError, match="`kinsplit audit` wrote it"):
+        split(corpus, **settings)
+    with pytest.raises(InputError, match="not a split"):
+        kinsplit.open(tmp_path / "audit")
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_an_audit_without_an_output_leaves_nothing(client, corpus, tmp_path, fails):
+    (work := tmp_path / "work").mkdir()
+    try:
+        audit(client, corpus, group_by="key", work=work, split_column="key" if fails else "set")
+    except InputError:
+        assert fails
+    assert list(work.iterdir()) == []
+
+
+def test_the_command_guards_a_pipeline(client, corpus, tmp_path):
+    job = tmp_path / "job.toml"
+    job.write_text(
+        f"metadata = '{tmp_path}/metadata'\ngroup_by = 'key'\n"
+        f"test_size = 2\noutput = '{tmp_path}/v1'"
+    )
+    flags = ("audit", job, "--split-column", "set", "--scheduler", client.scheduler.address)
+    done = commands.kinsplit(*flags, "--json", "--result-file", tmp_path / "result.json")
+    assert (done.returncode, json.loads(done.stdout)["leaks"]["test"]["by_key"]) == (4, 1)
+    assert json.loads((tmp_path / "result.json").read_text())["exit_code"] == 4
+    done = commands.kinsplit(*flags, "--max-leaked-share", "0.5")
+    assert (done.returncode, done.stdout.split()[0]) == (0, "Passed")
+    assert not (tmp_path / "v1").exists()
+
+
+@pytest.mark.parametrize("how", ["column", "table", "clashing table", "time"])
+def test_the_repair_runs_and_is_clean(client, tmp_path, how):
+    corpus, split = audits.at_random(tmp_path / "it's $here", 0, 600, (0.9, 0.03, 0.03, 0.04))
+    settings = {"group_by": "album", "label": "label"} | (
+        {"time": "taken"} if how == "time" else {}
+    )
+    if "table" in how:
+        more = {"label": split} if how == "clashing table" else {}
+        table = pa.table({"id": corpus.table["id"], "split": NAMES[split], **more})
+        pq.write_table(table, settings.setdefault("splits", tmp_path / "sets.parquet"))
+    report = audit(client, corpus, **settings, output=tmp_path / "audit")
+    assert not report.passed
+    words = shlex.split(report.repair)
+    done = commands.kinsplit(*words[1:], "--scheduler", client.scheduler.address)
+    assert done.returncode == 0, done.stderr
+    assert kinsplit.audit(words[-1], client=client).passed
+    if how in ("column", "table"):
+        test = pq.read_table(f"{words[-1]}/manifest/test")["id"].to_pylist()
+        usable = corpus.table["label"].is_valid().to_numpy() & np.isfinite(corpus.vectors[:, 0])
+        assert sorted(test) == sorted(
+            corpus.column("id")[(split == 2) & usable & corpus.vectors.any(axis=1)]
+        )
+    else:
+        assert "--test-size" in words
