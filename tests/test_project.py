@@ -10,7 +10,8 @@ ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "pipeline/kinsplit"
 LAYERS = ["kernel", "runtime", "reading", "groups", "search", "assignment", "seal", "output"]
 LAYERS += ["references", "history", "presenting", "forecast", "planning", "linking", "attempts"]
-LAYERS += ["splitting", "auditing", "calibration", "driver", "using", "inspecting", "cli"]
+LAYERS += ["splitting", "auditing", "calibration", "driver", "using", "inspecting"]
+LAYERS += ["scoring", "exporting", "cli"]
 #: These pages name other programs' flags too.
 DEPLOYMENT = {
     f"{n}.md" for n in ("container", "kubernetes", "slurm", "airflow", "dagster", "cluster")

@@ -8,13 +8,13 @@ from kinsplit.inspections import Audit, Calibration
 from kinsplit.job import Job
 from kinsplit.outcome import recorded
 from kinsplit.report import Report
-from kinsplit.requests import Reading, Request
+from kinsplit.requests import Explaining, Exporting, Fitting, Opening, Scoring, Sizing
 from kinsplit.version import __version__
 
 if TYPE_CHECKING:
     from distributed import Client
 
-    from kinsplit.answers import Explanation
+    from kinsplit.answers import Explanation, Exported, Needed, Score, Statistics
     from kinsplit.inspection_reports import AuditReport, CalibrationReport
     from kinsplit.using.finished import Path
     from kinsplit.using.split import Split
@@ -31,8 +31,12 @@ __all__ = [
     "audit",
     "calibrate",
     "explain",
+    "export",
     "open",
     "run",
+    "score",
+    "size",
+    "stats",
 ]
 
 
@@ -84,11 +88,50 @@ def explain(output: "Path", id: object, other_id: object = None, **settings: Any
     from kinsplit.using import explain, finished
 
     other = None if other_id is None else str(other_id)
-    return explain.explain(finished.Finished(output, Request(**settings)), str(id), other)
+    return explain.explain(finished.Finished(output, Explaining(**settings)), str(id), other)
+
+
+def size(**settings: Any) -> "Needed":
+    """The rows that a half-width needs, or the half-width that `test_size` gives."""
+    from kinsplit.using.size import size
+
+    return size(Sizing(**settings))
+
+
+def score(output: "Path", predictions: "Path", **settings: Any) -> "Score":
+    """Score predictions on a held-out set, and record that in the ledger.
+
+    Raises `SettingsError` if the test set's budget is spent on other predictions.
+    """
+    from kinsplit.scoring.score import score
+    from kinsplit.using.finished import Finished
+
+    own = Scoring(predictions=predictions, **settings)
+    return score(Finished(output, own), own)
+
+
+def stats(output: "Path", *, client: "Client | None" = None, **settings: Any) -> "Statistics":
+    """Preprocessing constants, fitted on train rows alone. Without a client, in this process."""
+    from kinsplit.using.finished import Finished
+    from kinsplit.using.stats import stats
+
+    own = Fitting(**settings)
+    return stats(Finished(output, own), own, client)
+
+
+def export(output: "Path", destination: "Path", **settings: Any) -> "Exported":
+    """Write a split in the `format` that another program takes."""
+    from kinsplit.exporting.export import export
+    from kinsplit.using.finished import Finished
+
+    own = Exporting(**settings)
+    return export(Finished(output, own), destination, own)
 
 
 def open(output: "Path", **settings: Any) -> "Split":
-    """A finished split: its `report`, its sets, and `cv(ids)` for scikit-learn's `cv=` argument."""
-    from kinsplit.using import finished, split
+    """A finished split: its `report`, each set's `dataset` and `dataframe`, and `cv(ids)`."""
+    from kinsplit.using.finished import Finished
+    from kinsplit.using.split import Split
 
-    return split.Split(finished.Finished(output, Reading(**settings)))
+    own = Opening(**settings)
+    return Split(Finished(output, own), own)

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from kinsplit.report import Section
+from kinsplit.report import Notice, Section
 
 
 class Placed(Section):
@@ -41,3 +41,129 @@ class Explanation(Section):
     #: From `row` to `other`. A long chain lacks its middle, and is null if there is none.
     chain: list[Link] | None = None
     chain_length: int | None = None
+
+
+class Needed(Section):
+    """The size formula's answer."""
+
+    effective_rows: int | float
+    half_width: float
+    #: The same rows in groups, which are worth `design_effect` times less.
+    rows: int
+    design_effect: float
+    confidence: float
+    warnings: list[Notice]
+
+
+class Estimate(Section):
+    """A mean over rows, whose errors are independent only from unit to unit."""
+
+    value: float
+    #: Null with a single unit.
+    standard_error: float | None
+    #: What it would be if every row were independent.
+    binomial_standard_error: float | None
+    interval: tuple[float, float] | None
+    effective_rows: float
+
+
+class Baseline(Section):
+    """Predicting a constant that was fitted on train."""
+
+    prediction: str | float
+    value: float
+
+
+class Difference(Section):
+    """The score, less that of the other model."""
+
+    other: float
+    difference: float
+    standard_error: float | None
+    interval: tuple[float, float] | None
+    p_value: float | None
+
+
+class Measure(Estimate):
+    baseline: Baseline | None
+    against: Difference | None
+
+
+class ClassScore(Estimate):
+    label: str
+    rows: int
+
+
+class Tries(Section):
+    """What the ledger holds on this set, with this scoring."""
+
+    url: str
+    #: The different predictions, and the scorings that brought any new ones.
+    candidates: int
+    spent: int
+    budget: int | None
+    is_repeat: bool
+
+
+class Score(Measure):
+    """Its own figures are those of the first of `metrics`."""
+
+    output: str
+    split: str
+    metric: str
+    accuracy: float | None = None
+    squared_error: float | None = None
+    absolute_error: float | None = None
+    score: float | None = None
+    metrics: dict[str, Measure]
+    confidence: float
+    rows: int
+    #: The groups, or the values of `--cluster-by`.
+    units: int
+    classes: list[ClassScore]
+    #: Whether the test set had been scored as often as it may be.
+    biased: bool
+    ledger: Tries
+    warnings: list[Notice]
+
+
+class ColumnStatistics(Section):
+    """Of the finite values. The deviation divides by their number."""
+
+    count: int
+    missing: int
+    mean: float | None
+    std: float | None
+    median: float | None
+
+
+class ClassWeight(Section):
+    count: int
+    #: It gives every class the same total.
+    weight: float
+
+
+class Components(Section):
+    """`(x - mean) @ whitening.T` has the identity as its covariance on the fitted rows."""
+
+    mean: list[float]
+    components: list[list[float]]
+    explained_variance: list[float]
+    explained_share: float
+    whitening: list[list[float]]
+
+
+class Statistics(Section):
+    output: str
+    fitted_on: str
+    rows: int
+    columns: dict[str, ColumnStatistics]
+    classes: dict[str, ClassWeight]
+    pca: Components | None
+
+
+class Exported(Section):
+    destination: str
+    format: str
+    rows: dict[str, int]
+    files: int

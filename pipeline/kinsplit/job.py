@@ -38,6 +38,7 @@ _NEEDS = {
     "embedding_id": ("embeddings", "embedding_column"),
     "label_type": ("label",),
     "min_per_class": ("label",),
+    "vault": ("label",),
     "join": ("join_on",),
     "join_on": ("join",),
     "pair_columns": ("pairs",),
@@ -271,6 +272,14 @@ class Job(Settings):
             changes_answer=False,
         ),
     ] = None
+    vault: Annotated[
+        Url | None, about("Output", "URL", "A folder for the test labels, which the output lacks.")
+    ] = None
+    test_budget: Annotated[
+        int | None,
+        Field(ge=1, le=10**6),
+        about("Output", "N", "How often `score` may score the test set. Default: once."),
+    ] = None
     image_column: Annotated[
         Name | None, about("Output", "COLUMN", "Each image's path or URL, for report.html.")
     ] = None
@@ -297,7 +306,7 @@ class Job(Settings):
     as_json: Annotated[
         bool,
         Field(alias="json"),
-        about("Output", "", "Print the report as JSON.", changes_answer=False),
+        about("Output", "", "Print the result as JSON.", changes_answer=False),
     ] = False
     result_file: Annotated[
         LocalPath | None,
@@ -481,6 +490,9 @@ class Job(Settings):
         for name in ("validation", "test"):
             if self.is_set(f"{name}_from") and getattr(self, f"{name}_size") == 0:
                 raise ValueError(f"--{name}-from conflicts with --{name}-size 0. Leave one out.")
+        for name in ("vault", "test_budget"):
+            if self.is_set(name) and self.test_size == 0:
+                raise ValueError(f"{flag(name)} needs a test set. Leave out --test-size 0.")
         if self.validation_from and self.test_from:  # noqa: SIM102
             if self.test_from - self.validation_from <= self.gap:
                 raise ValueError("--test-from must be later than --validation-from plus --gap.")

@@ -29,7 +29,9 @@ def with_absolute_urls(job: Job) -> Job:
     inputs: dict[str, Any] = {name: getattr(job, name) for name in _INPUTS}
     urls = [url.removeprefix("@") for own in inputs.values() for url in own]
     urls += [url.removeprefix("@") for _, url in job.more_tables]
-    access.check_options_apply([*urls, job.output, job.work or "", job.previous or ""])
+    access.check_options_apply(
+        [*urls, job.output, job.work or "", job.previous or "", job.vault or ""]
+    )
     output = store.absolute(job.output)
     work = store.absolute(job.work) if job.work else f"{output}.work"
     if f"{work}/".startswith(f"{output}/"):
@@ -41,7 +43,11 @@ def with_absolute_urls(job: Job) -> Job:
     previous = job.previous and store.absolute(job.previous)
     if previous == output:
         raise SettingsError("--previous is never changed, so --output must be a new folder.")
-    return job.model_copy(update={"output": output, "work": work, "previous": previous, **inputs})
+    vault = job.vault and store.absolute(job.vault)
+    if vault and any(f"{vault}/".startswith(f"{own}/") for own in (output, previous) if own):
+        raise SettingsError("--vault must be outside --output and --previous, which get published.")
+    folders = {"output": output, "work": work, "previous": previous, "vault": vault}
+    return job.model_copy(update=folders | inputs)
 
 
 @dataclass(frozen=True)
@@ -75,5 +81,6 @@ class Planned:
         self.report(size := cluster.size_of(client))
         tables = (listing.metadata, listing.embeddings, *listing.joins, *listing.others.values())
         shards = [own.file for table in tables for own in table[:1]]
-        checkup.check_reach(client, shards, [self.work.url, f"{job.output}/{PENDING}"])
+        folders = [self.work.url, f"{job.output}/{PENDING}", *filter(None, [job.vault])]
+        checkup.check_reach(client, shards, folders)
         return size

@@ -202,6 +202,16 @@ class Continuation(Section):
     bridges: list[Bridge]
 
 
+class Scoring(Section):
+    """How `score` counts the looks at the held-out sets."""
+
+    #: The fingerprint of the run at which the count began.
+    since: str
+    #: That run's ledger, unless it is this one.
+    ledger: str | None
+    test_budget: int
+
+
 class Guarantee(Section):
     statement: str
     seal: Literal["exact", "sample", "none"]
@@ -304,6 +314,7 @@ class Report(Findings):
     recall: Recall | None = None
     references: list[Reference] = []
     previous: Continuation | None = None
+    scoring: Scoring | None = None
     guarantee: Guarantee | None = None
     #: The links that are pairs, by the cosine that they reach.
     curve: list[Step] = []

@@ -6,11 +6,11 @@ from typing import Any
 from kinsplit.attempts import Command
 from kinsplit.errors import UnsplittableError
 from kinsplit.history.bridges import name_bridges
-from kinsplit.history.figures import continuation
+from kinsplit.history.figures import continuation, published_before, scoring
 from kinsplit.history.previous import continued
 from kinsplit.history.remember import remember
 from kinsplit.linking import Gathered, Linker
-from kinsplit.output import examples, figures, manifest, notices, overview
+from kinsplit.output import examples, figures, manifest, notices, overview, vault
 from kinsplit.output.files import Staged
 from kinsplit.output.stage import Published, publish
 from kinsplit.planning import Planned
@@ -39,8 +39,18 @@ def _split(runner: Runner, planned: Planned, plan: Report) -> tuple[Report, list
     places = map(corpus.locate, published.bad_positions)
     bad_rows = [f"{shard.name}, row {row}" for shard, row in places]
     warnings = [*about_rows, *notices.notices(job, report, sealed.assignment.picks, bad_rows)]
+    warnings += published_before(job, planned.previous)
     report = report.model_copy(update={"warnings": warnings})
     notices.enforce(job, report)
+    if job.vault:
+        arguments = (
+            job.vault,
+            claim.fingerprint,
+            sealed.blocks,
+            sealed.assignment,
+            published.extras,
+        )
+        runner.run("publish", (claim.token, "vault"), vault.write, *arguments)
     return report, published.files + files
 
 
@@ -49,7 +59,7 @@ def _views(
 ) -> dict[str, Any]:
     """The sections that the page draws."""
     job, assignment = planned.job, sealed.assignment
-    place = partial(manifest.placed, assignment)
+    place = partial(manifest.placed, assignment, bool(job.vault))
     rows = examples.Rows.of(job, planned.corpus, sealed.blocks, gathered.joined, place)
     arguments = (rows, sealed.grouping.forest, published.times)
     seen = runner.run("publish", (planned.claim.token, "overview"), overview.survey, *arguments)
@@ -87,6 +97,7 @@ def _publish_more(
         sections["previous"] = continuation(
             job, previous, gathered.recalled, published, remembered, bridges
         )
+    sections["scoring"] = scoring(job, planned.claim.fingerprint, previous, remembered.fingerprints)
     return files, sections, remembered.fingerprints
 
 

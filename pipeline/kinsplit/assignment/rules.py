@@ -19,7 +19,7 @@ from kinsplit.runtime.exchange import Parcel
 from kinsplit.runtime.tasks import Stage
 
 SPLITS = ("train", "validation", "test", "excluded")
-TRAIN, EXCLUDED = SPLITS.index("train"), SPLITS.index("excluded")
+TRAIN, TEST, EXCLUDED = (SPLITS.index(name) for name in ("train", "test", "excluded"))
 #: A row gets the first of these that applies.
 REASONS = (
     "filtered",

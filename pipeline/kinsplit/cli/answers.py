@@ -1,8 +1,19 @@
 """The answers about a finished split, as plain text."""
 
-from kinsplit.answers import Explanation, Link, Placed
-from kinsplit.cli.summary import entry
-from kinsplit.presenting.tables import brief
+from kinsplit.answers import (
+    Estimate,
+    Explanation,
+    Exported,
+    Link,
+    Needed,
+    Placed,
+    Score,
+    Statistics,
+)
+from kinsplit.cli.summary import aligned, entry, warned
+from kinsplit.presenting.tables import brief, filled, number, printable
+
+_SHOWN_CLASSES = 20
 
 
 def _row(own: Placed) -> str:
@@ -35,3 +46,97 @@ def of_explanation(answer: Explanation) -> str:
             title = f"{answer.chain_length:,} links from {brief(answer.row.id, 200)}:"
             lines += [entry("Chain", title), *steps]
     return "\n".join(lines)
+
+
+def of_size(answer: Needed) -> str:
+    text = (
+        f"{answer.effective_rows:,.0f} effective rows give a half-width of {answer.half_width:.3g} "
+        f"at {100 * answer.confidence:g}% confidence."
+    )
+    grouped = [f"In such groups that is {answer.rows:,} rows."] * (answer.design_effect > 1)
+    return "\n".join([text, *grouped, *warned(answer.warnings)])
+
+
+def _interval(ends: tuple[float, float] | None) -> str:
+    return f"{ends[0]:.4g} to {ends[1]:.4g}" if ends else "unknown"
+
+
+def _estimate(own: Estimate) -> list[str]:
+    errors = (number(error, ".3g") for error in (own.standard_error, own.binomial_standard_error))
+    return [f"{own.value:.4g}", _interval(own.interval), *errors, f"{own.effective_rows:,.0f}"]
+
+
+def of_score(answer: Score) -> str:
+    title = f"{answer.rows:,} {answer.split} rows in {answer.units:,} independent units"
+    naive = "binomial" if answer.metric == "accuracy" else "by rows"
+    table = [
+        [
+            "",
+            "value",
+            f"{100 * answer.confidence:g}% interval",
+            "standard error",
+            naive,
+            "effective",
+        ]
+    ]
+    metrics = {name.replace("_", " "): own for name, own in answer.metrics.items()}
+    table += [[name, *_estimate(own)] for name, own in metrics.items()]
+    classes = answer.classes
+    if is_cut := len(classes) > _SHOWN_CLASSES:
+        classes = sorted(classes, key=lambda own: -own.rows)[:_SHOWN_CLASSES]
+    table += [[f"  {brief(own.label, 24)}", *_estimate(own)] for own in classes]
+    lines = [title + ": BIASED" * answer.biased, "", *aligned(table)]
+    lines += [entry("Classes", f"--json has all {len(answer.classes):,}.")] * is_cut
+    for name, own in metrics.items():
+        if base := own.baseline:
+            constant = (
+                brief(base.prediction)
+                if isinstance(base.prediction, str)
+                else f"{base.prediction:.4g}"
+            )
+            lines.append(
+                entry(
+                    "Baseline",
+                    f"{name} {base.value:.4g}, by always predicting {constant}",
+                )
+            )
+        if other := own.against:
+            text = (
+                f"{name} {other.other:.4g}: a difference of {other.difference:+.4g} "
+                f"({_interval(other.interval)}), p = {number(other.p_value, '.3g') or 'unknown'}"
+            )
+            lines.append(entry("Against", text))
+    tries = answer.ledger
+    text = f"Candidates tried on validation: {tries.candidates:,}."
+    if tries.budget:
+        text = f"Scorings of the test set: {tries.spent:,}, with a budget of {tries.budget:,}."
+    lines.append(entry("Ledger", text + " These predictions were scored before." * tries.is_repeat))
+    return "\n".join(lines + warned(answer.warnings))
+
+
+def of_statistics(answer: Statistics) -> str:
+    lines = [f"Fitted on {answer.fitted_on}: {answer.rows:,} rows", ""]
+    if answer.columns:
+        table = [["column", "count", "missing", "mean", "std", "median"]]
+        for name, own in answer.columns.items():
+            figures = (number(value, ".6g") for value in (own.mean, own.std, own.median))
+            table.append([brief(name, 30), f"{own.count:,}", f"{own.missing:,}", *figures])
+        lines += aligned(filled(table))
+    if answer.classes:
+        shown = sorted(answer.classes.items(), key=lambda own: -own[1].count)[:_SHOWN_CLASSES]
+        cells = [[brief(name, 30), f"{own.count:,}", f"{own.weight:.4f}"] for name, own in shown]
+        lines += aligned([["class", "count", "weight"], *cells])
+        lines += [entry("Classes", f"--json has all {len(answer.classes):,}.")] * (
+            len(answer.classes) > len(shown)
+        )
+    if pca := answer.pca:
+        text = (
+            f"{len(pca.components):,} components explain {pca.explained_share:.1%} of the variance."
+        )
+        lines.append(entry("PCA", f"{text} --json has the mean and the basis."))
+    return "\n".join(lines).rstrip()
+
+
+def of_export(answer: Exported) -> str:
+    rows = ", ".join(f"{count:,} {name}" for name, count in answer.rows.items())
+    return printable(f"{rows} rows written to {answer.destination}")

@@ -27,6 +27,8 @@ def cli() -> None:
 
 for command in (jobs.run, jobs.audit, jobs.calibrate, uses.explain, uses.verify):
     cli.add_command(command)
+for command in (uses.size, uses.score, uses.stats, uses.export):
+    cli.add_command(command)
 
 
 @cli.command()

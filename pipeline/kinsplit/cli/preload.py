@@ -3,6 +3,7 @@
 import gc
 
 import numpy as np
+import pandas  # noqa: F401  (Arrow would load it in every worker)
 
 import kinsplit.cli.main
 import kinsplit.inspecting  # noqa: F401

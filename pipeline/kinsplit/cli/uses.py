@@ -1,4 +1,4 @@
-"""The commands that use a finished split."""
+"""The commands that use a finished split, and `size`."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ from pydantic import BaseModel
 import kinsplit
 from kinsplit.cli import answers, options, progress, summary
 from kinsplit.presenting.tables import printable
-from kinsplit.requests import Reading, Request
+from kinsplit.requests import Explaining, Exporting, Fitting, Reading, Scoring, Sizing
 
 A = TypeVar("A", bound=BaseModel)
 _OUTPUT = click.argument("output", metavar="OUTPUT")
@@ -42,10 +42,42 @@ def verify(output: str, **flags: Any) -> None:
     )
 
 
-@click.command(params=options.options_of(Request))
+@click.command(params=options.options_of(Explaining))
 @_OUTPUT
 @click.argument("row_id", metavar="ID")
 @click.argument("other_id", required=False, metavar="[OTHER_ID]")
 def explain(output: str, row_id: str, other_id: str | None, **flags: Any) -> None:
     """Say why a row is where it is, or print the chain of pairs and keys between two rows."""
     _answer(kinsplit.explain, answers.of_explanation, flags, output, row_id, other_id)
+
+
+@click.command(params=options.options_of(Sizing))
+def size(**flags: Any) -> None:
+    """Give the rows that a half-width needs, or the half-width that --test-size gives."""
+    _answer(kinsplit.size, answers.of_size, flags)
+
+
+@click.command(params=options.options_of(Scoring))
+@_OUTPUT
+def score(output: str, **flags: Any) -> None:
+    """Score predictions, with an interval that treats groups as the independent units.
+
+    Every scoring is recorded. Once the test set's budget is spent, other predictions exit 2.
+    """
+    Scoring(**options.flagged(flags))
+    _answer(kinsplit.score, answers.of_score, flags, output)
+
+
+@click.command(params=options.options_of(Fitting))
+@_OUTPUT
+def stats(output: str, **flags: Any) -> None:
+    """Fit means, deviations, medians, class weights and a whitening basis on train rows alone."""
+    _answer(kinsplit.stats, answers.of_statistics, flags, output)
+
+
+@click.command(params=options.options_of(Exporting))
+@_OUTPUT
+@click.argument("destination", metavar="DESTINATION")
+def export(output: str, destination: str, **flags: Any) -> None:
+    """Write a split for a spreadsheet, Hugging Face, DataComp or WebDataset."""
+    _answer(kinsplit.export, answers.of_export, flags, output, destination)

@@ -1,12 +1,14 @@
 """The report's account of a continued split."""
 
+from collections.abc import Iterator
+
 from kinsplit.assignment.rules import EXCLUDED, SPLITS
 from kinsplit.history.previous import Previous
 from kinsplit.history.recall import Recalled
 from kinsplit.history.remember import Remembered
 from kinsplit.job import Job
 from kinsplit.output.stage import Published
-from kinsplit.report import Bridge, Change, Continuation
+from kinsplit.report import Bridge, Change, Continuation, Notice, Report, Scoring
 from kinsplit.runtime import exchange
 
 
@@ -37,3 +39,37 @@ def continuation(
         bridged_rows=remembered.changes["bridged"],
         bridges=bridges,
     )
+
+
+def ledger_of(output: str, report: Report) -> str:
+    """The default one of an output that now lies at this URL."""
+    assert report.scoring
+    if report.scoring.ledger is None:
+        return f"{output}.ledger"
+    folder, _, name = report.scoring.ledger.rpartition("/")
+    # A folder of splits may have been moved as a whole.
+    was_beside = folder == report.output.rpartition("/")[0]
+    return f"{output.rpartition('/')[0]}/{name}" if was_beside else report.scoring.ledger
+
+
+def scoring(
+    job: Job, fingerprint: str, previous: Previous | None, fingerprints: dict[str, str]
+) -> Scoring:
+    """A count goes on while the test set does."""
+    old = previous and previous.report.scoring
+    budget = job.test_budget or (old.test_budget if old else 1)
+    if previous and old:
+        test = previous.report.sizes["test"].fingerprint
+        if job.keeps_sets or (test and test == fingerprints.get("test")):
+            ledger = ledger_of(previous.output, previous.report)
+            return Scoring(since=old.since, ledger=ledger, test_budget=budget)
+    return Scoring(since=fingerprint, ledger=None, test_budget=budget)
+
+
+def published_before(job: Job, previous: Previous | None) -> Iterator[Notice]:
+    if job.vault and previous and not previous.report.settings["vault"]:
+        yield Notice(
+            code="published_labels",
+            message=f"{previous.output} has no vault, so it shows the labels of its test rows.",
+            remedy="Keep it where the vault's readers alone can read it.",
+        )

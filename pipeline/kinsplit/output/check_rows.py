@@ -50,6 +50,7 @@ class Proof(NamedTuple):
     sealed: list[Parcel]
     #: The links whose first row is in the block.
     links: list[Parcel]
+    has_vault: bool
 
 
 def check_block(
@@ -64,8 +65,14 @@ def check_block(
     members, values = proof.block.load(), proof.block.source.files.load_values()
     table, split = _read_back(output, files, block)
     expected = {"id": values["id"], **manifest.describe_rows(proof.block, members, values)}
-    for column, original in expected.items():
-        is_same = pa.table([table[column]], [column]).equals(pa.table([original], [column]))
+    is_hidden = is_shown = np.zeros(len(split), bool)
+    if proof.has_vault:
+        is_hidden = manifest.placed(assignment, True, members)[1]
+        secrets = [own for own in ("label", "weight") if own in table.column_names]
+        is_shown = np.any([table[own].is_valid().to_numpy() for own in secrets], axis=0)
+    original = manifest.without_hidden(pa.table(expected), is_hidden)
+    for column in expected:
+        is_same = pa.table([table[column]], [column]).equals(original.select([column]))
         require(is_same, f"the column {column!r} of {name} differs from the input")
     require(
         not any(table[column].null_count for column in ("group", "group_rows")),
@@ -99,7 +106,7 @@ def check_block(
     unsealed[exchange.load(proof.sealed, INDEX)] = False
     require(np.array_equal(group, members.group), f"{name} have other groups than were sealed")
     limit = members.past["limit"]
-    rows = check_ties.Rows(block.start, split, fold, group, group_rows, unsealed, limit)
+    rows = check_ties.Rows(block.start, split, fold, group, group_rows, unsealed, limit, is_shown)
     parts = {own: split == code for code, own in enumerate(SPLITS[:EXCLUDED])}
     parts |= {
         fold_name(n): fold == n for n in range(assignment.folds.folds if assignment.folds else 0)
@@ -116,6 +123,8 @@ def check_block(
     may_be_late = assignment.keeps_sets and assignment.timed
     never = ~assignment.eligible(members) & ~members.filtered
     parts["never_held_out"] = never
+    if proof.has_vault:
+        parts[tallies.SHOWN] = ~is_hidden
     if assignment.timed:
         parts |= {f"{p.name}_window": p.window.holds(members.time) for p in assignment.picks}
     return Checked(

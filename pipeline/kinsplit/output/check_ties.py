@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kinsplit.arrays import Array, Ints, Mask, Records, records, run_starts
-from kinsplit.assignment.rules import EXCLUDED, SPLITS, TRAIN
+from kinsplit.assignment.rules import EXCLUDED, SPLITS, TEST, TRAIN
 from kinsplit.errors import BrokenPromiseError
 from kinsplit.groups.forest import LINK
 from kinsplit.groups.keys import first_with_value
@@ -22,6 +22,7 @@ _SHARE = np.dtype(
         ("stated_rows", np.int64),
         ("rows", np.uint32, len(SPLITS)),
         ("unsealed", bool),
+        ("shown", bool),
         ("limit", np.int8),
         #: The fold of its rows in train, or -1.
         ("fold", np.int8),
@@ -74,6 +75,8 @@ class Rows(NamedTuple):
     unsealed: Mask
     #: The latest split that earlier runs allow each row.
     limit: Array
+    #: With a vault, the rows that have a label or a weight.
+    shown: Mask
 
 
 class Sent(NamedTuple):
@@ -99,6 +102,7 @@ def send(
         stated_rows=rows.group_rows,
         rows=np.eye(len(SPLITS), dtype=np.uint32).take(rows.split, axis=0),
         unsealed=rows.unsealed,
+        shown=rows.shown,
         limit=rows.limit,
         fold=rows.fold,
         bucket=rows.group % ties.groups.buckets,
@@ -140,7 +144,8 @@ def _by_group(shares: Records) -> tuple[Records, Ints]:
     sizes = run_starts(shares["group"], shares["stated_rows"])
     require(len(sizes) == len(starts), "the rows of a group disagree on its size")
     merged = shares.take(starts)
-    merged["unsealed"] = np.logical_or.reduceat(shares["unsealed"], starts)
+    for name in ("unsealed", "shown"):
+        merged[name] = np.logical_or.reduceat(shares[name], starts)
     merged["limit"] = np.minimum.reduceat(shares["limit"], starts)
     merged["fold"] = np.maximum.reduceat(shares["fold"], starts)
     # As an unsigned byte, no fold comes last.
@@ -172,6 +177,7 @@ def check_groups(task: Task, parcels: Sequence[Parcel], is_sealed: bool) -> Grou
         "is held out with a row or a key's value that has trained": (
             rows[:, TRAIN + 1 : EXCLUDED].any(axis=1) & (groups["limit"] == TRAIN)
         ),
+        "is in test, and shows a label that the vault hides": (rows[:, TEST] > 0) & groups["shown"],
         "is held out with a row that was not sealed": (
             rows[:, TRAIN + 1 : EXCLUDED].any(axis=1) & groups["unsealed"] & is_sealed
         ),

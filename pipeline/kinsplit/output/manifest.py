@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from kinsplit.arrays import Array, Mask
-from kinsplit.assignment.rules import REASONS, SPLITS, TRAIN, Assignment
+from kinsplit.assignment.rules import REASONS, SPLITS, TEST, TRAIN, Assignment
 from kinsplit.groups.members import Grouped, Members
 from kinsplit.output import weights
 from kinsplit.output.files import Staged, stage_file
@@ -30,11 +30,15 @@ _REPEATING = [
 _RANDOM = ("hash_low", "hash_high", "digest")
 
 
-def write_parquet(task: Task, output: str, path: str, table: pa.Table) -> Staged:
+def as_parquet(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
     codecs = {name: "none" if name in _RANDOM else "zstd" for name in table.column_names}
     pq.write_table(table, sink, compression=codecs, use_dictionary=_REPEATING)
-    return stage_file(task, output, path, sink.getvalue().to_pybytes())
+    return bytes(sink.getvalue().to_pybytes())
+
+
+def write_parquet(task: Task, output: str, path: str, table: pa.Table) -> Staged:
+    return stage_file(task, output, path, as_parquet(table))
 
 
 def describe_rows(block: Grouped, members: Members, values: pa.Table) -> dict[str, pa.Array]:
@@ -53,22 +57,33 @@ def describe_rows(block: Grouped, members: Members, values: pa.Table) -> dict[st
     return columns
 
 
-def placed(assignment: Assignment, rows: Members) -> tuple[Array, Mask]:
-    """Each row's split, and whether its label is kept from sight."""
-    return assignment.judge(rows).split, np.zeros(len(rows.tag), bool)
+def placed(assignment: Assignment, has_vault: bool, rows: Members) -> tuple[Array, Mask]:
+    """Each row's split, and whether its label is in the vault.
+
+    Beside a piece of a giant, a row that pairs with a test row would give that one's label away.
+    """
+    is_hidden = (assignment.group_splits(rows) == TEST) | (rows.near == TEST) | (rows.fixed == TEST)
+    return assignment.judge(rows).split, is_hidden & has_vault
+
+
+def without_hidden(table: pa.Table, is_hidden: Mask) -> pa.Table:
+    for name in {"label", "weight"} & {*table.column_names} if is_hidden.any() else ():
+        shown = table[name].take(pa.array(np.arange(len(table)), mask=is_hidden))
+        table = table.set_column(table.column_names.index(name), name, shown)
+    return table
 
 
 class Extras(NamedTuple):
     """The columns that only some jobs have."""
 
     has_train_only: bool
+    has_vault: bool
     #: For weights: the label's column, and the URL of its classes' rows.
     weighing: tuple[int, str] | None
 
 
-def write_block(
-    task: Task, block: Grouped, assignment: Assignment, extras: Extras, output: str
-) -> list[Staged]:
+def rows_of(block: Grouped, assignment: Assignment, extras: Extras) -> tuple[pa.Table, Array, Mask]:
+    """The block's rows with all their labels, then their splits, and which labels are hidden."""
     members, values = block.load(), block.source.files.load_values()
     split, reason, _ = assignment.judge(members)
     table = pa.table(
@@ -90,6 +105,14 @@ def write_block(
         column, url = extras.weighing
         classes = scratch.read_array(url, weights.CLASS)
         table = table.append_column("weight", weights.of_rows(members, split, column, classes))
+    return table, *(placed(assignment, True, members) if extras.has_vault else (split, split < 0))
+
+
+def write_block(
+    task: Task, block: Grouped, assignment: Assignment, extras: Extras, output: str
+) -> list[Staged]:
+    table, split, is_hidden = rows_of(block, assignment, extras)
+    table = without_hidden(table, is_hidden)
     number = block.source.block.number
 
     def write(code: int) -> Staged:

@@ -116,19 +116,13 @@ def _sizes(job: Job, report: Report, picks: Sequence[Pick]) -> Iterator[Notice]:
             short.setdefault("coarse" if limit == "cap" else limit, []).append(
                 f"{pick.name} has {size.rows:,} rows, not {need.rows:,}{reached}"
             )
-        errors = effective * min(job.expected_accuracy, 1 - job.expected_accuracy)
-        if errors < _LEAST_EXPECTED_ERRORS and not job.metric_sd:
+        if is_rough(job, effective):
             rough.append(pick.name)
     for limit, sets in short.items():
         cause, remedy = causes[limit]
         yield Notice(code="size", message=f"{cause}: {'; '.join(sets)}.", remedy=remedy, unmet=True)
     if rough:
-        yield Notice(
-            code="few_errors",
-            message=f"Fewer than {_LEAST_EXPECTED_ERRORS} independent errors are expected in "
-            f"{' and '.join(rough)}, so the half-width is only rough.",
-            remedy="Hold out more, or report an exact binomial interval.",
-        )
+        yield few_errors(" and ".join(rough))
     held, surplus = sum(pick.rows for pick in picks), report.excluded.get("surplus", 0)
     if job.time and surplus > held:
         yield Notice(
@@ -142,6 +136,20 @@ def _sizes(job: Job, report: Report, picks: Sequence[Pick]) -> Iterator[Notice]:
             message=f"Train has {report.sizes['train'].rows:,} rows, fewer than a held-out set.",
             remedy="Set later cutoffs with --validation-from and --test-from, or leave out --time.",
         )
+
+
+def is_rough(job: Job, effective_rows: float) -> bool:
+    errors = effective_rows * min(job.expected_accuracy, 1 - job.expected_accuracy)
+    return errors < _LEAST_EXPECTED_ERRORS and not job.metric_sd
+
+
+def few_errors(sets: str) -> Notice:
+    return Notice(
+        code="few_errors",
+        message=f"Fewer than {_LEAST_EXPECTED_ERRORS} independent errors are expected in {sets}, "
+        "so the half-width is only rough.",
+        remedy="Hold out more, or report the interval that `kinsplit score` gives.",
+    )
 
 
 def _more_groups(job: Job, report: Report) -> str:
@@ -264,7 +272,7 @@ def _history(report: Report) -> Iterator[Notice]:
 
 def _listed(count: int, examples: Sequence[str | None]) -> str:
     names = ", ".join(repr(name and name[:30]) for name in examples[:3])
-    return f"{count:,} ({names}{', ...' * (count > 3)})"
+    return f"{count:,}" + f" ({names}{', ...' * (count > 3)})" * bool(examples)
 
 
 def _classes(job: Job, column: str, balance: Balance) -> Iterator[Notice]:

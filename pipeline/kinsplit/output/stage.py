@@ -34,12 +34,13 @@ class Published(NamedTuple):
     late_rows: int
     bad_positions: list[int]
     balance: dict[str, Balance]
+    extras: manifest.Extras
 
 
 def publish(stage: Stage, job: Job, corpus: Corpus, sealed: Sealed, output: str) -> Published:
     """Raises `BrokenPromiseError` unless the manifests, as read back, keep the promises."""
     blocks, assignment = sealed.blocks, sealed.assignment
-    extras = manifest.Extras(bool(job.train_only), _weighing(stage, job, sealed))
+    extras = manifest.Extras(bool(job.train_only), bool(job.vault), _weighing(stage, job, sealed))
     writes = [(block, assignment, extras, output) for block in blocks]
     manifests = stage.map("write", manifest.write_block, writes)
 
@@ -47,7 +48,13 @@ def publish(stage: Stage, job: Job, corpus: Corpus, sealed: Sealed, output: str)
     ties = check_ties.plan(stage.budget, corpus.rows, key_values, corpus.block_rows)
     first_ends = _links_by_first_row(stage, sealed, ties)
     jobs = [
-        (output, manifests[n], Proof(block, sealed.rows_of(n), first_ends[n]), assignment, ties)
+        (
+            output,
+            manifests[n],
+            Proof(block, sealed.rows_of(n), first_ends[n], bool(job.vault)),
+            assignment,
+            ties,
+        )
         for n, block in enumerate(blocks)
     ]
     checked = stage.map("check-rows", check_rows.check_block, jobs)
@@ -91,6 +98,7 @@ def publish(stage: Stage, job: Job, corpus: Corpus, sealed: Sealed, output: str)
         late_rows=sum(own.late_rows for own in checked),
         bad_positions=flatten(own.bad_positions for own in checked)[:5],
         balance=tallies.balances(stage, job, corpus, [own.tally_url for own in checked]),
+        extras=extras,
     )
 
 

@@ -22,6 +22,8 @@ _KEYS = ["column", "value"]
 _EXTREMES = {"least_group": "min", "greatest_group": "max"}
 _LISTED_CLASSES = 1000
 _EXAMPLES = 5
+#: With a vault, the part whose labels are in the manifests.
+SHOWN = "shown"
 
 
 def write(url: str, rows: Members, values: pa.Table, parts: dict[str, Mask]) -> str:
@@ -72,16 +74,35 @@ def _names(values: pa.ChunkedArray, most: int) -> list[str | None]:
 def _balance(job: Job, column: str, kind: Kind, tally: pa.Table) -> Balance:
     if not len(tally):
         raise InputError(f"No row has a value of {job.label or column!r}. Check --label.")
-    parts = [name for name in tally.column_names if name not in (*_KEYS, *_EXTREMES)]
+    own = _described(job, column, kind, tally)
+    if SHOWN not in tally.column_names or column != job.label:
+        return own
+    # No count by class may rest on a hidden label, nor the name or the rank of a class.
+    public = [
+        n for n in tally.column_names if n in ("train", "validation") or n.startswith("fold_")
+    ]
+    shown = tally.filter(pc.greater(tally[SHOWN], 0)).select([*_KEYS, *_EXTREMES, SHOWN, *public])
+    shown = shown.rename_columns({SHOWN: "corpus"})
+    shown = shown.sort_by([("corpus", "descending"), ("value", "ascending")])
+    rest = _described(job, column, kind, shown, has_minimum=False)
+    fields = own.model_dump(include={"distance", "missing", "class_count", "below_minimum"})
+    examples = {name: rest.missing_examples.get(name, []) for name in own.missing}
+    return rest.model_copy(update=fields | {"missing_examples": examples})
+
+
+def _described(
+    job: Job, column: str, kind: Kind, tally: pa.Table, *, has_minimum: bool = True
+) -> Balance:
+    parts = [name for name in tally.column_names if name not in (*_KEYS, *_EXTREMES, SHOWN)]
     counts = {name: tally[name].to_numpy() for name in parts}
     shares = {name: rows / rows.sum() for name, rows in counts.items() if rows.any()}
-    corpus, values = shares.pop("corpus"), tally["value"]
+    corpus, values = shares.pop("corpus", np.empty(0)), tally["value"]
     missing = {name: values.filter(counts[name] == 0) for name in SPLITS if name in shares}
     single = values.filter(pc.equal(*(tally[name] for name in _EXTREMES)))
     named = values.drop_null().combine_chunks()
     first = first_equal(loosely(named).dictionary_encode().indices.to_numpy())
     alike = np.flatnonzero(first != np.arange(len(first)))
-    least = job.min_per_class if column == job.label else None
+    least = job.min_per_class if column == job.label and has_minimum else None
     return Balance(
         alike_classes=len(alike),
         alike_examples=[

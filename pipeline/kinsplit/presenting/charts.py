@@ -21,6 +21,7 @@ sys.meta_path[:] = [hook for hook in sys.meta_path if type(hook).__module__ != "
 
 #: From Okabe and Ito's palette, which the colour-blind can tell apart.
 _COLOURS = {"train": "#0072b2", "validation": "#e69f00", "test": "#009e73", "excluded": "#999999"}
+_MARKS = dict.fromkeys(("cutoff", "gap", "suggested"), "#333333")
 _OTHERS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#56b4e9", "#e69f00")
 _WIDTH, _CLASSES = 420, 12
 MOST_COLUMNS = 6
@@ -45,7 +46,9 @@ def _percent(value: float) -> str:
 
 
 def _drawn(kind: Any, series: Series, **options: Any) -> Markup:
-    colours = [_COLOURS.get(name, _OTHERS[n % len(_OTHERS)]) for n, name in enumerate(series)]
+    colours = [
+        (_COLOURS | _MARKS).get(name, _OTHERS[n % len(_OTHERS)]) for n, name in enumerate(series)
+    ]
     sizes = {
         f"{part}_font_size": 12 for part in ("label", "major_label", "legend", "value", "title")
     }
@@ -68,6 +71,8 @@ def _drawn(kind: Any, series: Series, **options: Any) -> Markup:
         margin_right=24,
         max_scale=5,
         legend_at_bottom=True,
+        legend_at_bottom_columns=3 if max(map(len, series), default=0) < 12 else 2,
+        margin_bottom=16,
         truncate_label=-1,
         truncate_legend=-1,
         **defaults | options,
@@ -86,7 +91,7 @@ def _drawn(kind: Any, series: Series, **options: Any) -> Markup:
 
 def _bars(labels: Sequence[str], series: Series, **options: Any) -> Markup:
     """Lying bars, the first on top."""
-    height = 50 + len(labels) * (12 + 7 * len(series)) + 20 * (len(series) > 1)
+    height = 58 + len(labels) * (12 + 7 * len(series)) + 20 * (len(series) > 1)
     # The library draws only one of two equal labels in its place.
     names = [f"{label}{' ' * labels[:n].count(label)}" for n, label in enumerate(labels)]
     turned = {name: own[::-1] for name, own in series.items()}
@@ -130,8 +135,7 @@ def _balance(column: str, balance: Balance) -> Chart:
 def _group_sizes(report: Findings) -> Chart:
     counts = {}
     for most, rows in report.group_sizes.items():
-        name = f"{most}" if most <= 2 else f"{most // 2 + 1:,} to {most:,}"
-        counts[name] = rows
+        counts[{1: "alone", 2: "in twos"}.get(most, f"in {most // 2 + 1:,} to {most:,}")] = rows
     when = " at the suggested threshold" * isinstance(report, CalibrationReport)
     return Chart("Group sizes", f"Rows, by the size of their group{when}.", _counts(counts))
 

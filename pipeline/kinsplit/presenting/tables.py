@@ -136,6 +136,8 @@ def run_notes(report: Report) -> list[tuple[str, str]]:
         counts = [f"{rows:,} {fate}" for fate, rows in change if rows]
         notes += [(name.capitalize(), ", ".join(counts))] * bool(counts)
     notes += [("Reference", f"{r.matched_rows:,} rows match {r.name}") for r in report.references]
+    if vault := report.settings["vault"]:
+        notes.append(("Vault", f"The labels of the test groups are in {vault} alone."))
     tied = f"{groups.rows_in_groups:,} rows are tied to another."
     notes.append(("Groups", f"{tied} The largest group has {groups.largest_rows:,}."))
     if recall:

@@ -73,8 +73,13 @@ def absolute(url: str) -> str:
 
 def list_corpus(job: Job) -> tuple[Listing, list[str]]:
     """The job's shards, and the files beside them that might be shards under another name."""
-    own = (f"{job.output}/", f"{job.work}/", *(f"{job.output}/{n}/" for n in FOLDERS))
-    previous = (f"{job.previous}/",) * bool(job.previous)
+    own: tuple[str, ...] = (
+        f"{job.output}/",
+        f"{job.work}/",
+        *(f"{job.output}/{n}/" for n in FOLDERS),
+    )
+    beside = [job.previous, job.vault, *(f"{o}.ledger" for o in (job.output, job.previous) if o)]
+    own += tuple(f"{url}/" for url in beside if url)
     seen: list[File] = []
 
     def shards(flag: str, urls: Sequence[str], choices: Sequence[_Choice]) -> list[Listed]:
@@ -90,7 +95,7 @@ def list_corpus(job: Job) -> tuple[Listing, list[str]]:
                 found = [single]
                 bases.append(url.rpartition("/")[0])
             else:
-                base, visible = _expand(flag, url, own + previous)
+                base, visible = _expand(flag, url, own)
                 visible = [file for file in visible if file.url not in others]
                 found = _choose(f"{flag} {url}", visible, choices)
                 bases.append(base)

@@ -93,3 +93,13 @@ def as_numbers(cells: pa.Array, kind: pa.DataType) -> pa.Array:
         if row >= 0:
             raise BadValueError(row, f"{own[row]} would be rounded, as other rows have decimals")
     return pc.if_else(pc.match_substring_regex(own, f"^{_NO_NUMBER}$"), None, own).cast(kind)
+
+
+def as_floats(cells: pa.Array) -> pa.Array:
+    """Text as numbers, whatever the rest of its column spells."""
+    own = pc.utf8_trim_whitespace(cells)
+    own = pc.if_else(pc.match_substring_regex(own, f"^{_NO_NUMBER}$"), None, own)
+    fits = pc.match_substring_regex(own, rf"^[-+]?((\d+\.?\d*|\.\d+){_POWER}?|(?i:inf(inity)?))$")
+    if (row := pc.index(fits, False).as_py()) >= 0:
+        raise BadValueError(row, f"{own[row].as_py()[:40]!r} is not a number")
+    return own.cast(pa.float64())

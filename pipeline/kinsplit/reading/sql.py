@@ -6,7 +6,7 @@ from functools import cache
 import duckdb
 import pyarrow as pa
 
-_CONFIG: dict[str, str | bool | int | float | list[str]] = {
+CONFIG: dict[str, str | bool | int | float | list[str]] = {
     "threads": 1,
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
@@ -17,7 +17,7 @@ _CONFIG: dict[str, str | bool | int | float | list[str]] = {
 
 @cache
 def _database(zone: str, reads_files: bool) -> duckdb.DuckDBPyConnection:
-    database = duckdb.connect(config=_CONFIG | {"enable_external_access": reads_files})
+    database = duckdb.connect(config=CONFIG | {"enable_external_access": reads_files})
     database.execute(f"SET GLOBAL TimeZone = {literal(zone)}; SET GLOBAL Calendar = 'gregorian'")
     return database
 

@@ -264,6 +264,11 @@ def write(url: str, data: Bytes) -> None:
     write_pieces(url, [data])
 
 
+def upload(path: str, url: str) -> None:
+    """Copy a local file of any size into a store."""
+    _put(url, lambda fs, own: fs.put_file(path, own))
+
+
 def create(url: str, data: bytes, *, is_durable: bool = True) -> bytes:
     """Write unless the object exists, and return what it then holds."""
     if not protocol(url):

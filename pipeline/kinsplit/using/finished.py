@@ -46,6 +46,15 @@ class Finished:
     def state(self) -> State:
         return State.model_validate_json(self.files[STATE].read())
 
+    @property
+    def label_kind(self) -> str | None:
+        label = self.report.settings["label"]
+        return self.report.balance[label].kind if label else None
+
+    @property
+    def has_classes(self) -> bool:
+        return self.label_kind in ("class", "list")
+
     def under(self, folder: str) -> list[Kept]:
         return [own for path, own in self.files.items() if path.startswith(f"{folder}/")]
 

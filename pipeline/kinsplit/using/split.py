@@ -1,23 +1,81 @@
 """A finished split, for the programs that use it."""
 
-from collections.abc import Iterable
-from typing import Any
+import atexit
+import operator
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from kinsplit.arrays import Ints
-from kinsplit.errors import InputError
+from kinsplit.errors import InputError, KinsplitError
+from kinsplit.output import manifest
 from kinsplit.reading import values
+from kinsplit.requests import Opening
+from kinsplit.runtime import access, store
+from kinsplit.runtime.access import Access, Session
+from kinsplit.using import stages
 from kinsplit.using.finished import Finished
+from kinsplit.using.sets import Sets
+from kinsplit.using.source import Join
+from kinsplit.using.stages import Stages
+
+if TYPE_CHECKING:
+    import dask.dataframe
+    import pyarrow.dataset
 
 
 class Split:
-    """What `kinsplit.open` returns. Each file is checked against its checksum as it is read."""
+    """What `kinsplit.open` returns.
 
-    def __init__(self, finished: Finished) -> None:
-        self._finished, self.report = finished, finished.report
+    `columns` are those of the corpus, derived and joined ones too. They follow the manifest's, with
+    `source_` before a name that it has. Their scratch lasts until Python exits.
+    """
+
+    def __init__(self, finished: Finished, settings: Opening) -> None:
+        self._finished, self._settings, self.report = finished, settings, finished.report
+
+    def dataset(self, name: str, columns: str | Sequence[str] = ()) -> "pyarrow.dataset.Dataset":
+        """A set as an Arrow dataset. With `columns`, it is first copied into scratch."""
+        import pyarrow.dataset
+
+        with self._finished.reached():
+            sets, made = self._sets(columns)
+            urls = [own.file.url for own in sets.joins(name)]
+            if columns:
+                stage, urls = made.new("set"), []
+                for table in sets.batches(name):
+                    urls.append(stage.url(f"{len(urls)}.parquet"))
+                    store.write(urls[-1], manifest.as_parquet(table))
+            fs = access.locate(urls[0])[0] if urls and access.protocol(urls[0]) else None
+            paths = [access.locate(url)[1] for url in urls]
+        return pyarrow.dataset.dataset(paths, sets.schema, "parquet", fs)
+
+    def dataframe(self, name: str, columns: str | Sequence[str] = ()) -> "dask.dataframe.DataFrame":
+        """A set as a Dask DataFrame with Arrow types. Each partition reads its own rows."""
+        import dask.dataframe
+
+        with self._finished.reached():
+            sets, _ = self._sets(columns)
+            joins = [partial(_partition, join) for join in sets.joins(name)]
+        frame: dask.dataframe.DataFrame = dask.dataframe.from_map(
+            operator.call,
+            joins,
+            args=[access.of(self._settings), sets.schema],
+            meta=_as_frame(sets.schema.empty_table()),
+            label=f"kinsplit-{name}",
+        )
+        return frame
+
+    def _sets(self, columns: str | Sequence[str]) -> tuple[Sets, Stages]:
+        names = dict.fromkeys([columns] if isinstance(columns, str) else columns)
+        made = Stages(stages.new_folder(self._settings.work), None)
+        atexit.register(_remove, made.folder, self._settings.storage_option)
+        return Sets(self._finished, self._settings, made, [("columns", n) for n in names]), made
 
     def cv(self, ids: Iterable[Any]) -> list[tuple[Ints, Ints]]:
         """The folds as scikit-learn's `cv=` takes them: (train, validation) indices into `ids`.
@@ -62,3 +120,21 @@ def _spelled(ids: Iterable[Any]) -> pa.Array:
     own = ids if isinstance(ids, pa.Array | pa.ChunkedArray) else pa.array(ids)
     whole = own.combine_chunks() if isinstance(own, pa.ChunkedArray) else own
     return values.as_bytes(values.plain(whole))
+
+
+def _as_frame(table: pa.Table) -> Any:
+    """NumPy's types would round a `group` beside a null, and differ between partitions."""
+    import pandas as pd
+
+    return table.to_pandas(types_mapper=pd.ArrowDtype)
+
+
+def _partition(join: Join, own: Access, schema: pa.Schema) -> Any:
+    with access.using(Session(own)):
+        tables = [schema.empty_table(), *join.batches(join.file.table(), schema)]
+    return _as_frame(pa.concat_tables(tables))
+
+
+def _remove(folder: str, options: tuple[str, ...]) -> None:
+    with suppress(KinsplitError, RuntimeError), access.using(Session(Access(options))):
+        store.remove_own(folder)

@@ -1,0 +1,1 @@
+"""A split in the forms that other programs take."""

@@ -1,0 +1,133 @@
+"""Means whose errors are correlated within units, and their intervals.
+
+The variance is the cluster-robust one of a ratio. A share gets Wilson's interval at its effective
+size, which is made cautious where too few units have errors to show how those are correlated.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import betaincinv, ndtri, stdtr, stdtrit
+
+from kinsplit.answers import Difference, Estimate
+from kinsplit.arrays import Array, Floats, Ints
+
+#: Below this share of errors, the effective size is drawn towards that of wholly correlated units,
+#: until about this many units have errors. Both were chosen by simulation.
+_RARE_SHARE, _TELLING_UNITS = 0.06, 20
+#: With fewer effective errors, Wilson's bound on their side is too near, so the exact one serves.
+_FEW_ERRORS = 3.5
+
+
+class _Sums(NamedTuple):
+    """For each stratum."""
+
+    rows: Floats
+    mean: Floats
+    #: Of the mean: by units, which is NaN with a single one, and by rows.
+    variance: Floats
+    naive_variance: Floats
+    #: Kish's effective number of units.
+    units: Floats
+    #: The lesser of the numbers of units with a value above 0, and with one below 1.
+    telling_units: Floats
+
+
+def _sums(x: Floats, weights: Floats, units: Ints, strata: Ints) -> _Sums:
+    cells, cell = np.unique(strata * (units.max() + 1) + units, return_inverse=True)
+    stratum = cells // (units.max() + 1)
+
+    def by_unit(values: Array) -> Floats:
+        return np.bincount(cell, values).astype(np.float64)
+
+    def total(by_cell: Floats) -> Floats:
+        return np.bincount(stratum, by_cell).astype(np.float64)
+
+    size, rows = by_unit(weights), np.bincount(strata).astype(np.float64)
+    weight, count = total(size), np.bincount(stratum)
+    mean = total(by_unit(weights * x)) / weight
+    off = x - mean[strata]
+    variance = total(by_unit(weights * off) ** 2) / weight**2
+    variance *= np.divide(count, count - 1, out=np.full(len(count), np.nan), where=count > 1)
+    naive = total(by_unit(weights * off**2)) / weight / rows
+    telling = np.minimum(*(total(np.sign(by_unit(own))) for own in (x > 0, x < 1)))
+    return _Sums(rows, mean, variance, naive, weight**2 / total(size**2), telling)
+
+
+def _effective_rows(own: _Sums) -> Floats:
+    is_known = own.variance > 1e-30
+    ratio = own.rows * own.naive_variance / np.where(is_known, own.variance, 1)
+    return np.where(is_known, np.minimum(ratio, own.rows), own.units)
+
+
+def _t(own: _Sums, confidence: float) -> Floats:
+    return np.asarray(stdtrit(np.maximum(own.units - 1, 1), (1 + confidence) / 2))
+
+
+def _share_interval(own: _Sums, confidence: float) -> tuple[Floats, Floats]:
+    rare = np.clip(np.minimum(own.mean, 1 - own.mean), 0, 1)
+    nearness = np.clip(1 - rare / _RARE_SHARE, 0, 1) * np.exp(-own.telling_units / _TELLING_UNITS)
+    caution = np.maximum(np.exp(-own.telling_units), nearness)
+    n = 1 / ((1 - caution) / np.maximum(_effective_rows(own), own.units) + caution / own.units)
+    # Where a unit's rows all agree, the variance follows from the share, and needs no t.
+    span = 1 / own.units - 1 / own.rows
+    estimated = np.clip((1 / own.units - 1 / n) / np.maximum(span, 1e-12), 0, 1)
+    z = ndtri((1 + confidence) / 2)
+    z = z + (_t(own, confidence) - z) * estimated
+    centre = (rare + z * z / (2 * n)) / (1 + z * z / n)
+    half = z * np.sqrt(rare * (1 - rare) / n + z * z / (4 * n * n)) / (1 + z * z / n)
+    errors = np.maximum(n * rare, 1e-9)
+    exact = betaincinv(errors, n - errors + 1, (1 - confidence) / 2)
+    low = np.clip(
+        np.where(errors < _FEW_ERRORS, np.minimum(centre - half, exact), centre - half), 0, rare
+    )
+    high, is_high = np.minimum(centre + half, 1), own.mean > 0.5
+    return np.where(is_high, 1 - high, low), np.where(is_high, 1 - low, high)
+
+
+def _known(value: float) -> float | None:
+    return None if np.isnan(value) else float(value)
+
+
+def estimates(
+    x: Floats, weights: Floats, units: Ints, strata: Ints, confidence: float, *, is_share: bool
+) -> list[Estimate]:
+    """The weighted mean of each stratum. Strata are numbered from 0 without a gap."""
+    own = _sums(x, weights, units, strata)
+    error = np.sqrt(own.variance)
+    half = _t(own, confidence) * error
+    low, high = _share_interval(own, confidence) if is_share else (own.mean - half, own.mean + half)
+    columns = (own.mean, error, np.sqrt(own.naive_variance), low, high, _effective_rows(own))
+    return [
+        Estimate(
+            value=mean,
+            standard_error=_known(spread),
+            binomial_standard_error=naive,
+            interval=None if np.isnan(first) else (first, last),
+            effective_rows=effective,
+        )
+        for mean, spread, naive, first, last, effective in np.transpose(columns).tolist()
+    ]
+
+
+def difference(
+    x: Floats, other: Floats, weights: Floats, units: Ints, confidence: float, *, is_share: bool
+) -> Difference:
+    """A paired t test on the units."""
+    own = _sums(x - other, weights, units, np.zeros(len(x), np.int64))
+    mean, error, freedom = own.mean.item(), own.variance.item() ** 0.5, max(own.units.item() - 1, 1)
+    half = _t(own, confidence).item() * error
+    if error < 1e-15 * max(abs(mean), 1e-100) or not error:
+        # Every unit differs alike, which chance alone does only by the signs of all of them.
+        p_value = min(1, 2 ** (1 - own.units.item())) if mean else 1.0
+        half = (1 + abs(mean)) * (1 - ((1 - confidence) / 2) ** (1 / own.units.item())) * is_share
+    else:
+        p_value = 2 * stdtr(freedom, -abs(mean) / error)
+    limit = 1 if is_share else np.inf
+    return Difference(
+        other=float(np.average(other, weights=weights)),
+        difference=mean,
+        standard_error=_known(error),
+        interval=None if np.isnan(half) else (max(mean - half, -limit), min(mean + half, limit)),
+        p_value=_known(p_value),
+    )

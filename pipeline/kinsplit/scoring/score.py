@@ -1,0 +1,231 @@
+"""One scoring: the metrics, their intervals and baselines, and its entry in the ledger."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kinsplit.answers import Baseline, ClassScore, Estimate, Measure, Score, Tries
+from kinsplit.arrays import Floats, Ints, numbered
+from kinsplit.errors import InputError, SettingsError
+from kinsplit.history.figures import ledger_of
+from kinsplit.names import quoted
+from kinsplit.reading import values
+from kinsplit.report import Notice
+from kinsplit.requests import Scoring
+from kinsplit.scoring import intervals, ledger, predictions, truth
+from kinsplit.scoring.ledger import Candidate
+from kinsplit.scoring.predictions import Predictions, Wanted, as_class
+from kinsplit.using import fitting, stages
+from kinsplit.using.finished import Finished, absolute
+from kinsplit.using.stages import Stages
+
+_LEAST_UNITS = 40
+
+
+class _Metric(NamedTuple):
+    #: Each row's value, from its prediction.
+    of: Callable[[pa.Array], Floats]
+    #: The baseline's prediction.
+    constant: pa.Scalar | None = None
+
+
+def score(finished: Finished, settings: Scoring) -> Score:
+    with finished.reached(), stages.passing(settings.work) as own:
+        return _Scorer(finished, settings, own).score()
+
+
+@dataclass
+class _Scorer:
+    finished: Finished
+    settings: Scoring
+    stages: Stages
+
+    def __post_init__(self) -> None:
+        tables = truth.held_out(self.finished, self.settings)
+        self.table, self.warnings = pa.concat_tables(tables), list[Notice]()
+        self.units: Ints = truth.units(self.finished, self.settings, self.stages, tables)
+        has_weights = "weight" in self.table.column_names
+        self.weights = self.table["weight"].to_numpy() if has_weights else np.ones(len(self.table))
+        self.confidence = self.settings.confidence or self.finished.report.settings["confidence"]
+        self.is_boolean = bool(self.finished.label_kind) and pa.types.is_boolean(
+            self.table["label"].type
+        )
+
+    def score(self) -> Score:
+        settings, finished = self.settings, self.finished
+        terms, models = self._terms(), self._models()
+        metrics = self._metrics(models)
+        name, first = next(iter(metrics.items()))
+        measures = {own: self._measure(metric, models) for own, metric in metrics.items()}
+        classes = (
+            self._classes(first.of(models[0].values)) if finished.label_kind == "class" else []
+        )
+        candidates = [
+            Candidate(url=own.url, digests=own.digests, value=self._mean(first.of(own.values)))
+            for own in models
+        ]
+        # Nothing may fail after this, or a look at the test set would be spent unseen.
+        biased, tries = ledger.record(terms, finished.url, name, candidates)
+        return Score(
+            **dict(measures[name]),
+            **{own: measure.value for own, measure in measures.items()},
+            output=finished.url,
+            split=settings.split,
+            metric=name,
+            metrics=measures,
+            confidence=self.confidence,
+            rows=len(self.table),
+            units=int(self.units.max()) + 1,
+            classes=classes,
+            biased=biased,
+            ledger=tries,
+            warnings=[*self._notices(biased, tries), *self.warnings],
+        )
+
+    def _terms(self) -> ledger.Terms:
+        settings, finished, scoring = self.settings, self.finished, self.finished.report.scoring
+        assert scoring
+        url = ledger_of(finished.url, finished.report)
+        url = absolute("--ledger", settings.ledger) if settings.ledger else url
+        if f"{url}/".startswith(f"{finished.url}/"):
+            raise SettingsError("--ledger must be outside the output, which never changes.")
+        budget = scoring.test_budget if settings.split == "test" else None
+        return ledger.Terms(url, f"{scoring.since}/{settings.split}", budget, settings.reuse_test)
+
+    def _models(self) -> list[Predictions]:
+        settings, are_numbers = self.settings, self.finished.label_kind == "number"
+        id_column = self.finished.report.settings["id"]
+        wanted = Wanted(
+            settings.split,
+            self.table["id"],
+            id_column,
+            settings.encoding,
+            are_numbers,
+            self.is_boolean,
+        )
+        named = {"--predictions": settings.predictions, "--against": settings.against}
+        models = [
+            predictions.read(self.stages, flag, url, wanted) for flag, url in named.items() if url
+        ]
+        if models[0].column != models[-1].column:
+            raise InputError(
+                f"--predictions has a {models[0].column} column, and --against a "
+                f"{models[-1].column} column. Give both the same."
+            )
+        return models
+
+    def _metrics(self, models: list[Predictions]) -> dict[str, _Metric]:
+        kind = self.finished.label_kind
+        if models[0].column == "score":
+            return {"score": _Metric(lambda own: own.to_numpy())}
+        if kind not in ("class", "number"):
+            raise InputError(
+                f"{self.finished.url} has {'lists of labels' if kind else 'no label'}. Give each "
+                "row's result in a column named score, in place of prediction."
+            )
+        return self._accuracy(models) if kind == "class" else self._errors()
+
+    def _spelled(self, labels: pa.ChunkedArray) -> pa.Array:
+        return as_class(values.as_bytes(labels.combine_chunks()), self.is_boolean)
+
+    def _accuracy(self, models: list[Predictions]) -> dict[str, _Metric]:
+        labels = self._spelled(self.table["label"])
+        trained = self._spelled(
+            truth.train_classes(self.stages.new("baseline"), self.finished)["label"]
+        )
+        known = pa.concat_arrays([trained, labels.unique()])
+        for own in models:
+            strange = own.values.filter(pc.invert(pc.is_in(own.values, known)))
+            if len(strange):
+                example, usual = (
+                    quoted(values.shown(v[0].as_py() or b"")[:40]) for v in (strange, known)
+                )
+                message = (
+                    f"{len(strange):,} predictions in {own.url} are no class, such as {example}."
+                )
+                remedy = f"Spell them as the labels are, such as {usual}."
+                if len(strange) == len(labels):
+                    raise InputError(f"All {message} {remedy}")
+                self.warnings.append(Notice(code="unknown_classes", message=message, remedy=remedy))
+
+        def is_right(own: pa.Array) -> Floats:
+            return fitting.as_numbers(pc.equal(labels, own).fill_null(False))
+
+        return {"accuracy": _Metric(is_right, trained[0] if len(trained) else None)}
+
+    def _errors(self) -> dict[str, _Metric]:
+        labels = fitting.as_numbers(self.table["label"], has_commas=True)
+        if not np.isfinite(labels).all():
+            raise InputError("A label of the set is infinite, so no error is finite.")
+        fitted = truth.mean_and_median(self.stages.new("baseline"), self.finished)
+        mean, median = map(pa.scalar, fitted) if fitted else (None, None)
+        return {
+            "squared_error": _Metric(lambda own: (own.to_numpy() - labels) ** 2, mean),
+            "absolute_error": _Metric(lambda own: np.abs(own.to_numpy() - labels), median),
+        }
+
+    def _mean(self, x: Floats) -> float:
+        return float(np.average(x, weights=self.weights))
+
+    def _is_share(self, x: Floats) -> bool:
+        return self.finished.label_kind != "number" and bool(np.isin(x, (0, 1)).all())
+
+    def _estimates(self, x: Floats, strata: Ints) -> list[Estimate]:
+        if not np.abs(x).max() < 1e140:
+            raise InputError("Some predictions are too large to be averaged. Check them.")
+        return intervals.estimates(
+            x, self.weights, self.units, strata, self.confidence, is_share=self._is_share(x)
+        )
+
+    def _measure(self, metric: _Metric, models: list[Predictions]) -> Measure:
+        x, *others = (metric.of(own.values) for own in models)
+        [whole], baseline, against = self._estimates(x, np.zeros(len(x), np.int64)), None, None
+        if metric.constant is not None:
+            constant = metric.constant.as_py()
+            baseline = Baseline(
+                prediction=values.shown(constant)
+                if isinstance(constant, bytes)
+                else constant or 0.0,
+                value=self._mean(metric.of(pa.repeat(metric.constant, len(x)))),
+            )
+        for other in others:
+            is_share = self._is_share(x) and self._is_share(other)
+            against = intervals.difference(
+                x, other, self.weights, self.units, self.confidence, is_share=is_share
+            )
+        return Measure(**dict(whole), baseline=baseline, against=against)
+
+    def _classes(self, x: Floats) -> list[ClassScore]:
+        names, index = numbered(self.table["label"].combine_chunks())
+        found, rows = self._estimates(x, index.astype(np.int64)), np.bincount(index).tolist()
+        spelled = values.spell(pa.chunked_array([names]))
+        order = pc.sort_indices(names).to_pylist()
+        return [ClassScore(**dict(found[n]), label=spelled[n], rows=rows[n]) for n in order]
+
+    def _notices(self, biased: bool, tries: Tries) -> Iterator[Notice]:
+        if biased:
+            yield Notice(
+                code="biased",
+                message="This score is biased: the test set had been used up, and what it showed "
+                "may have shaped this model.",
+                remedy="Report it as such, or score on new data.",
+            )
+        if tries.candidates > 1 and not biased:
+            yield Notice(
+                code="many_candidates",
+                message=f"{tries.candidates:,} candidates have been tried on this set, "
+                "so the best of their scores is optimistic.",
+                remedy="Report all of them."
+                if tries.budget
+                else "Report the chosen one's test score.",
+            )
+        if (units := int(self.units.max()) + 1) < _LEAST_UNITS:
+            yield Notice(
+                code="few_units",
+                message=f"The set has only {units} independent units, so the interval is rough.",
+                remedy="Hold out more groups.",
+            )

@@ -1,0 +1,132 @@
+"""Each export, read by its consumer."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import kinsplit
+from kinsplit import InputError, OutputTakenError, SettingsError
+from tests import corpora
+from tests.cli import commands
+
+LOAD = """
+import json, sys, datasets
+print(json.dumps({n: own.to_dict() for n, own in datasets.load_dataset(sys.argv[1]).items()}))
+"""
+FILTER = """
+import json, pathlib, sys, webdataset
+folder, keys = pathlib.Path(sys.argv[1]), json.load(sys.stdin)
+for name, own in keys.items():
+    with webdataset.TarWriter(str(folder / f"{name}.tar")) as writer:
+        for key in own:
+            writer.write({"__key__": key.removesuffix(".jpg"), "txt": key})
+
+def is_test(sample):
+    path = folder / "lists/test" / (pathlib.Path(sample["__url__"]).stem + ".txt")
+    return sample["__key__"] in path.read_text(encoding="utf-8").splitlines()
+
+urls = sorted(map(str, folder.glob("*.tar")))
+samples = webdataset.WebDataset(urls, shardshuffle=False).select(is_test)
+print(json.dumps([sample["txt"].decode() for sample in samples]))
+"""
+
+
+def consumer(script, folder, given=None):
+    """In a process of its own, which is kept off the network."""
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": f"{folder}.home"}
+    command, text = [sys.executable, "-c", script, folder], json.dumps(given)
+    done = subprocess.run(
+        command, input=text, capture_output=True, text=True, env=os.environ | offline
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def read_csv(path):
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def test_csv_keeps_every_row_and_a_spreadsheet_its_text(split, tmp_path):
+    risky = ["=1+1", "+A1", "-2", "@x", "\tx", "007", "1E5", "MARCH1", "true", "'q", '"a,\nb']
+    ids = [*risky, "é1", *(f"img{n}" for n in range(88))]
+    columns = {"=tags": [["=a", "b"]] * 100, "long": np.full(100, 10**17), "raw": [b"\xff"] * 100}
+    made = split(
+        corpora.write(tmp_path, id=ids, label=np.arange(100) % 2 - 1, **columns), label="label"
+    )
+    done = commands.kinsplit("export", made.output, tmp_path / "csv", "--format", "csv", "--json")
+    assert json.loads(done.stdout)["rows"] == {"train": 60, "validation": 20, "test": 20}
+    for name in ("train", "validation", "test"):
+        assert [row["id"] for row in read_csv(tmp_path / f"csv/{name}.csv")] == made["id"][
+            made.rows(name)
+        ].tolist()
+    kinsplit.export(made.output, tmp_path / "all.csv", spreadsheet=True, columns=list(columns))
+    rows = read_csv(tmp_path / "all.csv")
+    assert {row["id"] for row in rows} == {f"'{name}" if name in risky else name for name in ids}
+    assert {row["group"] for row in rows} == {f"'{group}" for group in made["group"]}
+    assert {row["label"] for row in rows} == {"-1", "0"}
+    assert [*rows[0].items()][-3:] == [
+        ("'=tags", '\'["=a","b"]'),
+        ("long", f"'{10**17}"),
+        ("raw", "ff"),
+    ]
+
+
+def test_hugging_face_loads_the_sets_that_have_rows(split, tmp_path):
+    corpus = corpora.write(
+        tmp_path, kind=np.arange(900) % 3, url=np.char.mod("u%d", np.arange(900))
+    )
+    made = split(corpus, corpora.TINY, label="kind", validation_size=0, vault=tmp_path / "vault")
+    kinsplit.export(made.output, tmp_path / "hub", format="huggingface", columns="url")
+    loaded = consumer(LOAD, tmp_path / "hub")
+    assert list(loaded) == ["train", "test"]
+    for name, own in loaded.items():
+        assert own["id"] == made["id"][made.rows(name)].tolist()
+        assert own["url"] == [f"u{n}" for n in own["id"]]
+        assert own["label"] == [n % 3 if name == "train" else None for n in own["id"]]
+
+
+def test_datacomp_gets_sorted_uids(split, tmp_path):
+    rng = np.random.default_rng(0)
+    uids = np.array(
+        [(rng.bytes(8) if n % 2 else b"\xff" * 8).hex() + rng.bytes(8).hex() for n in range(900)]
+    )
+    made = split(corpora.write(tmp_path, uid=uids), corpora.TINY)
+    with pytest.raises(InputError, match=r"not a uid.*--key"):
+        kinsplit.export(made.output, tmp_path / "uids", format="datacomp")
+    assert not list(tmp_path.glob("*uids")) + list(tmp_path.glob(".*"))
+    kinsplit.export(made.output, tmp_path / "uids", format="datacomp", key="uid")
+    assert len(list((tmp_path / "uids").iterdir())) == 3
+    for name in ("train", "validation", "test"):
+        own = np.load(tmp_path / f"uids/{name}.npy")
+        assert own.dtype == np.dtype("u8,u8")
+        assert own.tolist() == sorted(
+            (int(u[:16], 16), int(u[16:], 16)) for u in uids[made.rows(name)]
+        )
+
+
+def test_webdataset_filters_on_the_lists(split, tmp_path):
+    ids = [f"a.b/{n:05}é.jpg" for n in range(900)]
+    made = split(corpora.write(tmp_path, id=pa.array(ids), shards=[899, 1]), corpora.TINY)
+    kinsplit.export(made.output, tmp_path / "lists", format="webdataset")
+    found = consumer(FILTER, tmp_path, {"part-0": ids[:899], "part-1": ids[899:]})
+    assert found == made["id"][made.rows("test")].tolist()
+
+
+def test_an_export_overwrites_nothing(split, tmp_path):
+    made = split(corpora.write(tmp_path, key=np.arange(50)), positional_ids=True)
+    with pytest.raises(OutputTakenError):
+        kinsplit.export(made.output, tmp_path / "metadata")
+    for folder, settings in (
+        (made.output / "csv", {}),
+        (tmp_path / "a", {"format": "webdataset"}),
+        (tmp_path / "a", {"format": "datacomp", "spreadsheet": True}),
+    ):
+        with pytest.raises(SettingsError):
+            kinsplit.export(made.output, folder, **settings)

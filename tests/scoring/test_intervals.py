@@ -1,0 +1,92 @@
+"""Intervals against SciPy, and their coverage in simulation."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import kinsplit
+from kinsplit.scoring import intervals
+
+
+def covered(groups, rows, correlation, accuracy, trials=6000):
+    """Each trial is a stratum. Groups are about `rows` large, and their accuracies are beta."""
+    rng = np.random.default_rng(0)
+    sizes = rng.integers(rows - rows // 4, rows + rows // 4 + 1, trials * groups)
+    own = np.full(len(sizes), accuracy)
+    if correlation:
+        shape = max(1 / correlation - 1, 1e-3)
+        own = rng.beta(accuracy * shape, (1 - accuracy) * shape, len(sizes))
+    unit = np.repeat(np.arange(len(sizes)), sizes)
+    x = (rng.random(len(unit)) < own[unit]) * 1.0
+    found = intervals.estimates(
+        x, np.ones(len(x)), unit % groups, unit // groups, 0.95, is_share=True
+    )
+    low, high = np.array([one.interval for one in found]).T
+    assert (low < high).all()
+    return np.mean((low <= accuracy) & (accuracy <= high))
+
+
+@pytest.mark.parametrize("accuracy", [0.6, 0.75, 0.9])
+@pytest.mark.parametrize(
+    ("groups", "rows", "correlation"), [(40, 10, 0), (40, 10, 0.3), (40, 10, 1), (200, 1, 0)]
+)
+def test_the_interval_covers_as_it_says(groups, rows, correlation, accuracy):
+    assert 0.93 <= covered(groups, rows, correlation, accuracy) <= 0.97
+
+
+@pytest.mark.parametrize("accuracy", [0.01, 0.97, 0.995])
+@pytest.mark.parametrize("correlation", [0, 0.3, 1])
+def test_near_the_ends_it_errs_on_the_wide_side(correlation, accuracy):
+    assert covered(40, 10, correlation, accuracy, 3000) >= 0.95
+
+
+def test_single_rows_get_wilsons_interval():
+    x, zeros = (np.arange(500) < 400) * 1.0, np.zeros(500, int)
+    [own] = intervals.estimates(x, np.ones(500), np.arange(500), zeros, 0.9, is_share=True)
+    assert own.interval == pytest.approx(
+        stats.binomtest(400, 500).proportion_ci(0.9, "wilson"), abs=1e-4
+    )
+
+
+def test_equal_groups_get_the_t_test_of_their_means():
+    x, other = np.random.default_rng(0).normal(size=(2, 30, 4)) + np.arange(30)[:, None] / 9
+    arguments = (np.ones(120), np.arange(120) // 4)
+    [own] = intervals.estimates(x.ravel(), *arguments, np.zeros(120, int), 0.95, is_share=False)
+    assert own.interval == pytest.approx(stats.ttest_1samp(x.mean(axis=1), 0).confidence_interval())
+    own = intervals.difference(x.ravel(), other.ravel(), *arguments, 0.95, is_share=False)
+    test = stats.ttest_rel(x.mean(axis=1), other.mean(axis=1))
+    assert (own.p_value, *own.interval) == pytest.approx((test.pvalue, *test.confidence_interval()))
+
+
+def test_models_that_never_differ_and_a_single_unit():
+    ones, units = np.ones(50), np.arange(50)
+    own = intervals.difference(ones, ones, ones, units, 0.95, is_share=True)
+    assert own.p_value == 1
+    assert own.interval[0] < 0 < own.interval[1]
+    assert intervals.difference(ones, ones * 0, ones, units, 0.95, is_share=True).p_value < 1e-9
+    own = intervals.difference(ones, units * 1.0, ones, units * 0, 0.95, is_share=False)
+    assert own.interval is own.p_value is own.standard_error is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "rows", "half_width"),
+    [
+        ({}, 3458, 0.01),
+        ({"half_width": 0.005}, 13_830, 0.005),
+        ({"expected_accuracy": 0.99}, 381, 0.01),
+        ({"metric_sd": 20, "half_width": 1}, 1537, 1),
+        ({"test_size": 10_000}, 10_000, 0.00588),
+        ({"test_size": 400, "metric_sd": 1e6, "group_rows": 4}, 100, 196_000),
+    ],
+)
+def test_the_size_formula(settings, rows, half_width):
+    own = kinsplit.size(**settings)
+    assert (own.effective_rows, own.half_width) == (rows, pytest.approx(half_width, rel=1e-3))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"test_size": 0.2}, {"half_width": 2}, {"test_size": 9, "half_width": 0.1}]
+)
+def test_a_size_that_means_nothing_is_refused(settings):
+    with pytest.raises(kinsplit.SettingsError):
+        kinsplit.size(**settings)

@@ -1,0 +1,118 @@
+"""`score`, against scikit-learn and plain sums."""
+
+import json
+
+import numpy as np
+import pytest
+from sklearn import metrics
+
+import kinsplit
+from kinsplit import InputError, SettingsError
+from tests import corpora
+from tests.cli import commands
+
+
+def robust_error(x, weights, units):
+    mean, names = np.average(x, weights=weights), set(units)
+    sums = [np.sum((weights * (x - mean))[units == name]) for name in names]
+    return np.sqrt(len(names) / (len(names) - 1) * np.sum(np.square(sums))) / weights.sum()
+
+
+@pytest.mark.parametrize("minimum", [None, 60])
+def test_accuracy_by_class_and_by_weight(split, corpus, table, guesses, minimum):
+    made = split(corpus, corpora.TINY, group_by="video", label="label", min_per_class=minimum)
+    rows, (one, other) = made.rows("validation"), (guesses(1), guesses(2))
+    weights = made["weight"][rows] if minimum else np.ones(rows.sum())
+    assert (np.ptp(weights) > 0.1) == bool(minimum)
+    label, video = corpus.column("label")[rows], corpus.column("video")[rows]
+    own = kinsplit.score(made.output, table(prediction=one), against=table(prediction=other))
+    right, other_right = one[rows] == label, other[rows] == label
+    assert own.accuracy == pytest.approx(
+        metrics.accuracy_score(label, one[rows], sample_weight=weights)
+    )
+    assert own.standard_error == pytest.approx(robust_error(right, weights, video))
+    variance = own.accuracy * (1 - own.accuracy)
+    assert own.binomial_standard_error == pytest.approx(np.sqrt(variance / rows.sum()))
+    assert own.effective_rows == pytest.approx(variance / own.standard_error**2)
+    assert own.interval[0] < own.accuracy < own.interval[1]
+    assert [c.value for c in own.classes] == pytest.approx(
+        metrics.recall_score(label, one[rows], average=None)
+    )
+    assert own.baseline.prediction == "dog"
+    assert own.baseline.value == pytest.approx(np.average(label == "dog", weights=weights))
+    difference = right * 1.0 - other_right
+    assert own.against.difference == pytest.approx(np.average(difference, weights=weights))
+    assert own.against.standard_error == pytest.approx(robust_error(difference, weights, video))
+
+    own = kinsplit.score(
+        made.output, table(score=right * 1.0, id=np.flatnonzero(rows)), cluster_by="site"
+    )
+    site = corpus.column("site")[rows]
+    units = np.where(np.isnan(site), -1 - video, site)
+    assert (own.metric, own.units, own.baseline) == ("score", len(set(units)), None)
+    assert own.standard_error == pytest.approx(robust_error(right, weights, units))
+
+
+def test_errors_of_a_number(split, corpus, table):
+    made, age = split(corpus, corpora.TINY, group_by="video", label="age"), corpus.column("age")
+    guess, test, train = age + np.sin(age), made.rows("test"), age[made.rows("train")]
+    own = kinsplit.score(made.output, table(prediction=guess), split="test")
+    assert own.squared_error == pytest.approx(metrics.mean_squared_error(age[test], guess[test]))
+    assert own.absolute_error == pytest.approx(metrics.mean_absolute_error(age[test], guess[test]))
+    squared, absolute = (measure.baseline for measure in own.metrics.values())
+    assert (squared.prediction, absolute.prediction) == pytest.approx(
+        (train.mean(), np.median(train))
+    )
+    assert absolute.value == pytest.approx(np.abs(age[test] - np.median(train)).mean())
+
+
+@pytest.mark.parametrize(
+    ("labels", "typed", "first"),
+    [((10, 9), ("10.0", " 9"), "9"), ((True, False), ("TRUE", "0"), "false")],
+)
+def test_typed_predictions_and_a_tie_in_train(split, tmp_path, labels, typed, first):
+    corpus = corpora.write(tmp_path, label=[*labels] * 6 + [labels[0]] * 9)
+    made = split(corpus, label="label", test_where="id >= 10", validation_size=0)
+    lines = [f"{n} ;{typed[n % 2]}" for n in range(21)]
+    (tmp_path / "p.csv").write_text("\r\n".join(["\ufeffID;Prediction", *lines]))
+    own = kinsplit.score(made.output, tmp_path / "p.csv", split="test")
+    assert (own.accuracy, own.baseline.prediction) == (7 / 11, first)
+
+
+def test_faulty_predictions_are_refused_and_cost_nothing(split, corpus, table, guesses):
+    made, right = split(corpus, group_by="video", label="label"), guesses(0)
+    test = np.flatnonzero(made.rows("test"))
+    faults = {
+        f"lacks 1 of the 300 test ids, such as '{test[0]}'": {
+            "id": test[1:],
+            "prediction": right[test[1:]],
+        },
+        f"'{test[0]}' is in both .*row 0, and .*row 300": {
+            "id": [*test, test[0]],
+            "prediction": right[:301],
+        },
+        "the prediction is empty": {"prediction": [None] * 1500},
+        "the score is empty or not finite": {"score": np.full(1500, np.inf)},
+        "'cat' is not a number": {"score": ["cat"] * 1500},
+        "All 300 predictions .* such as '1'.*'dog'": {"prediction": np.ones(1500, int)},
+        "no column 'prediction'": {"guess": right},
+    }
+    for message, columns in faults.items():
+        with pytest.raises(InputError, match=message):
+            kinsplit.score(made.output, table(**columns), split="test")
+    with pytest.raises(SettingsError, match="without a vault"):
+        kinsplit.score(made.output, table(prediction=right), vault="v")
+    right[test[0]] = "Cat"
+    own = kinsplit.score(made.output, table(prediction=right), split="test")
+    assert (own.biased, [notice.code for notice in own.warnings]) == (False, ["unknown_classes"])
+
+
+def test_the_commands(split, corpus, table, guesses):
+    flags = ["score", split(corpus, group_by="video", label="label").output, "--split", "test"]
+    first, second = (("--predictions", table(prediction=guesses(seed))) for seed in (0, 1))
+    fields = {"accuracy", "standard_error", "binomial_standard_error", "interval", "effective_rows"}
+    assert fields <= json.loads(commands.kinsplit(*flags, *first, "--json").stdout).keys()
+    assert commands.kinsplit(*flags, *second).returncode == 2
+    text = commands.kinsplit(*flags, *second, "--reuse-test", "--against", first[1]).stdout
+    assert all(word in text for word in ("BIASED", "Baseline", "Against", "binomial"))
+    assert json.loads(commands.kinsplit("size", "--json").stdout)["effective_rows"] == 3458
