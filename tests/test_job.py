@@ -38,7 +38,7 @@ def test_values_as_people_type_them(name, given, value):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"treshold": 0.9}, "'treshold' is not a setting. Did you mean 'threshold'"),
+        ({"treshold": 0.9}, "'treshold' is not a setting of `run`. Did you mean 'threshold'"),
         ({"half-width": 0.1}, "Did you mean 'half_width'"),
         ({"embeddings": "e"}, "--threshold is required"),
         ({"threshold": 0.9}, "--threshold needs --embeddings"),

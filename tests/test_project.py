@@ -35,7 +35,9 @@ def test_imports_point_one_way():
 def test_the_manual_names_every_setting_and_no_other():
     flags = {name for own in cli.commands.values() for p in own.params for name in p.opts}
     flags = {name for name in flags if name.startswith("--")}
-    named = {p.name: set(re.findall(r"`(--[a-z-]+)", p.read_text())) for p in ROOT.glob("docs/*")}
+    named = {
+        p.name: set(re.findall(r"`(--[a-z-]+)", p.read_text())) for p in ROOT.glob("docs/*.md")
+    }
     assert named["settings.md"] == flags
     assert set().union(*(own for name, own in named.items() if name not in DEPLOYMENT)) == flags
 
@@ -54,7 +56,7 @@ def test_the_example_job_file_is_valid():
 def test_the_manuals_links_lead_somewhere():
     links = [
         (page.parent / name, anchor)
-        for page in [ROOT / "README.md", *ROOT.glob("docs/*")]
+        for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
         for name, anchor in re.findall(r"\]\(([\w/]+\.md)#?([\w-]*)\)", page.read_text())
     ]
     assert links

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 
 from kinsplit.arrays import Array, Floats
@@ -65,15 +66,27 @@ def make() -> DemoCorpus:
     return DemoCorpus(table, vectors.astype(np.float16), video)
 
 
+def predictions(corpus: DemoCorpus) -> bytes:
+    """Those of a made-up model, as CSV. It gets a video's frames all right or all wrong."""
+    rng, rows = np.random.default_rng(1), len(corpus.video)
+    lots = np.where(corpus.video < 0, rng.random(rows), rng.random(_VIDEOS)[corpus.video])
+    guesses = np.where(lots < 0.15, "deer", corpus.table["species"].to_numpy())
+    sink = io.BytesIO()
+    pyarrow.csv.write_csv(pa.table({"id": corpus.table["id"], "prediction": guesses}), sink)
+    return sink.getvalue()
+
+
 def write(corpus: DemoCorpus, folder: str) -> None:
     """Write the shards. Those of an earlier demo stay as they are, and so does anything else."""
     for number, rows in enumerate(np.array_split(np.arange(len(corpus.table)), _SHARDS)):
         metadata, embeddings = io.BytesIO(), io.BytesIO()
         pq.write_table(corpus.table.take(rows), metadata)
         np.save(embeddings, corpus.vectors[rows])
-        for url, data in (
-            (f"{folder}/metadata/part-{number}.parquet", metadata.getvalue()),
-            (f"{folder}/embeddings/part-{number}.npy", embeddings.getvalue()),
-        ):
-            if store.create(url, data) != data:
-                raise OutputTakenError(f"{url} is not the demo's. Name a new folder.")
+        _create(f"{folder}/metadata/part-{number}.parquet", metadata.getvalue())
+        _create(f"{folder}/embeddings/part-{number}.npy", embeddings.getvalue())
+    _create(f"{folder}/predictions.csv", predictions(corpus))
+
+
+def _create(url: str, data: bytes) -> None:
+    if store.create(url, data) != data:
+        raise OutputTakenError(f"{url} is not the demo's. Name a new folder.")
