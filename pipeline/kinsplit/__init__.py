@@ -87,8 +87,7 @@ def explain(output: "Path", id: object, other_id: object = None, **settings: Any
     """Why a row is where it is or, with two ids, the chain of pairs and keys between them."""
     from kinsplit.using import explain, finished
 
-    other = None if other_id is None else str(other_id)
-    return explain.explain(finished.Finished(output, Explaining(**settings)), str(id), other)
+    return explain.explain(finished.Finished(output, Explaining(**settings)), id, other_id)
 
 
 def size(**settings: Any) -> "Needed":

@@ -17,7 +17,7 @@ from kinsplit.errors import KinsplitError
 from kinsplit.inspection_reports import AuditReport, CalibrationReport
 from kinsplit.inspections import Audit, Calibration, Inspection
 from kinsplit.outcome import recorded
-from kinsplit.output import verify
+from kinsplit.output.files import CLAIM
 from kinsplit.report import Findings
 from kinsplit.requests import Reading
 from kinsplit.runtime import access, store
@@ -30,12 +30,14 @@ _DEFAULT_TUNING = Tuning()
 
 
 def audit(job: Audit, client: Client | None, tuning: Tuning = _DEFAULT_TUNING) -> AuditReport:
-    if job.splits:
-        with access.using(Session(access.of(job))):
-            if store.exists(f"{store.absolute(job.splits)}/_CLAIM"):
-                verify.read_split(url := store.absolute(job.splits))
-                job = job.model_copy(update={"splits": f"{url}/manifest"})
-    command = Command(partial(auditing.produce, is_kept=bool(job.output)))
+    origin = None
+    with access.using(Session(access.of(job))):
+        if job.splits and store.exists(f"{store.absolute(job.splits)}/{CLAIM}"):
+            made = Finished(
+                job.splits, Reading(storage_option=job.storage_option, patience=job.patience)
+            )
+            job, origin = job.model_copy(update={"splits": f"{made.url}/manifest"}), made.report
+    command = Command(partial(auditing.produce, is_kept=bool(job.output), origin=origin))
     return cast("AuditReport", _inspect(command, job, client, tuning))
 
 

@@ -46,6 +46,8 @@ class AuditReport(Findings):
     labels: Disagreements | None
     #: A `run` command that gives a split without these leaks.
     repair: str | None
+    #: Whether it keeps the held-out sets, or draws new ones.
+    repair_keeps_sets: bool | None
 
 
 class Threshold(Section):

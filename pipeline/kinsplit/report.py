@@ -205,7 +205,7 @@ class Continuation(Section):
 class Scoring(Section):
     """How `score` counts the looks at the held-out sets."""
 
-    #: The fingerprint of the run at which the count began.
+    #: The fingerprint that the test set had when the count began, or without one the job's.
     since: str
     #: That run's ledger, unless it is this one.
     ledger: str | None

@@ -10,9 +10,9 @@ from kinsplit.settings import Settings, about, like
 
 
 def _with_commas(value: object) -> object:
-    """`--columns a,b` is `--columns a --columns b`."""
-    given = [value] if isinstance(value, str) else value
-    if isinstance(given, list | tuple) and all(isinstance(own, str) for own in given):
+    """`--columns a,b` is `--columns a --columns b`. A list's names stay as they are."""
+    given = (value,) if isinstance(value, str) else value
+    if isinstance(given, tuple) and all(isinstance(own, str) for own in given):
         return [name.strip() for own in given for name in own.split(",")]
     return value
 

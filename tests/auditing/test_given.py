@@ -10,6 +10,8 @@ import pytest
 
 import kinsplit
 from kinsplit import InputError, OutputTakenError, SettingsError
+from kinsplit.cli.main import cli
+from kinsplit.cli.options import make_job
 from tests import corpora
 from tests.auditing import audits
 from tests.auditing.audits import NAMES, audit
@@ -35,6 +37,7 @@ def test_the_usual_spellings_are_known(client, corpus):
         (["train", "holdout"], r"row 1, column 'set'.*'holdout' names no set"),
         ([0, 2], "'0' names no set"),
         (["train", "train"], "Only train has rows"),
+        (["", "test"], "No row trains"),
     ],
 )
 def test_a_column_that_names_no_split_is_refused(client, tmp_path, names, message):
@@ -45,7 +48,7 @@ def test_a_column_that_names_no_split_is_refused(client, tmp_path, names, messag
 def test_a_table_names_the_split(client, corpus, tmp_path):
     table = tmp_path / "sets.csv"
     table.write_text(
-        "\ufeffID;Split;key\r\n0;train;9\r\n 2 ;Test;9\r\n2;test;9\r\n3;test;9\r\n77;dev;9\r\n"
+        "\ufeffID;Split;key\r\n0;train;9\r\n 2 ;Test;9\r\n2;test;9\r\n3;test;9\r\n77;test;9\r\n"
     )
     report = audit(client, corpus, group_by="key", splits=table)
     assert (report.leaks["test"].by_key, report.sizes["test"].rows) == (1, 2)
@@ -65,6 +68,7 @@ def test_a_table_names_the_split(client, corpus, tmp_path):
         ("id,split\na,train\nb,test\n", "no id matches.*'0'.*'a'"),
         ("id,fold\n0,train\n", "no column 'split'.*--split-column"),
         ("id,split\n", "has no rows"),
+        ("id,split\n0,train\n1,val\n2.jpg,test\n", "no id of its test set"),
     ],
 )
 def test_a_bad_table_is_refused(client, corpus, tmp_path, text, message):
@@ -121,7 +125,13 @@ def test_the_command_guards_a_pipeline(client, corpus, tmp_path):
     assert not (tmp_path / "v1").exists()
 
 
-@pytest.mark.parametrize("how", ["column", "table", "clashing table", "time"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        "column",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("table", "clashing table", "time")),
+    ],
+)
 def test_the_repair_runs_and_is_clean(client, tmp_path, how):
     corpus, split = audits.at_random(tmp_path / "it's $here", 0, 600, (0.9, 0.03, 0.03, 0.04))
     settings = {"group_by": "album", "label": "label"} | (
@@ -137,7 +147,8 @@ def test_the_repair_runs_and_is_clean(client, tmp_path, how):
     done = commands.kinsplit(*words[1:], "--scheduler", client.scheduler.address)
     assert done.returncode == 0, done.stderr
     assert kinsplit.audit(words[-1], client=client).passed
-    if how in ("column", "table"):
+    assert report.repair_keeps_sets == (how != "time")
+    if how != "time":
         test = pq.read_table(f"{words[-1]}/manifest/test")["id"].to_pylist()
         usable = corpus.table["label"].is_valid().to_numpy() & np.isfinite(corpus.vectors[:, 0])
         assert sorted(test) == sorted(
@@ -145,3 +156,41 @@ def test_the_repair_runs_and_is_clean(client, tmp_path, how):
         )
     else:
         assert "--test-size" in words
+
+
+def repaired(client, report):
+    words = shlex.split(report.repair)[2:]
+    flags = cli.commands["run"].make_context("run", words).params
+    return kinsplit.run(make_job(flags.pop("job_file"), flags), client)
+
+
+def test_the_repair_of_an_output_keeps_its_settings(client, split, tmp_path):
+    row = np.random.default_rng(0).permutation(600)
+    corpus = corpora.write(
+        tmp_path, row=row, a=np.arange(600) // 3, b=row // 2 * (row < 60), label=row % 2
+    )
+    settings = {"id": "row", "label": "label", "train_only": "id % 9 = 0", "vault": tmp_path / "v"}
+    made = split(corpus, **settings, group_by="a")
+    assert kinsplit.audit(made.output, client=client).passed
+    report = kinsplit.audit(
+        made.output, client=client, group_by=["a", "b"], missing="b=0", output=tmp_path / "audit"
+    )
+    assert (report.passed, report.warnings[-1].code) == (False, "published_labels")
+    new = repaired(client, report)
+    assert {name: new.settings[name] for name in settings} == settings | {"vault": f"{tmp_path}/v"}
+    assert new.previous.bridged_rows >= report.leaks["test"].rows > 0
+    assert kinsplit.audit(new.output, client=client).passed
+
+
+def test_the_repair_keeps_a_test_set_without_labels(client, tmp_path):
+    row = np.arange(100)
+    label, names = pa.array(row % 2, mask=row >= 80), np.where(row < 80, "train", "test")
+    corpus = corpora.write(tmp_path, key=(row + 1) // 2, label=label, set=names)
+    report = audit(client, corpus, group_by="key", label="label", output=tmp_path / "audit")
+    assert [own.rows for own in repaired(client, report).sizes.values()] == [79, 0, 20, 1]
+
+
+def test_a_set_without_vectors_is_no_pass(client, tmp_path):
+    vectors = np.eye(4) * [[1], [1], [0], [0]]
+    with pytest.raises(InputError, match="No test row has a usable vector"):
+        audit(client, corpora.write(tmp_path, vectors, set=["train", "train", "test", "test"]))

@@ -9,13 +9,14 @@ import argparse
 import itertools
 import shutil
 import statistics
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from kinsplit.kernel.target import INSTRUCTIONS
-from tests.bench import corpus, kernel, process, storage
+from tests.bench import commands, corpus, kernel, process, storage
 from tests.bench.corpus import Shape
 from tests.bench.layouts import LAYOUTS
 
@@ -84,11 +85,11 @@ def compare_kernel(own):
 
 def made(folder, write):
     if not folder.exists():
-        partial = folder.with_suffix(".partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        write(partial)
-        partial.rename(folder)
+        begun = folder.with_suffix(".partial")
+        shutil.rmtree(begun, ignore_errors=True)
+        begun.mkdir(parents=True)
+        write(begun)
+        begun.rename(folder)
         os.sync()
     return folder
 
@@ -136,6 +137,20 @@ def compare_storage(folder, rows, repeats):
         row(name, f"{seconds:.1f}", *(f"{ratio:.2f}" for ratio in ratios), *counts)
 
 
+def compare_commands(folder, rows, repeats):
+    table("corpus", "command", "seconds", "to run", "client MiB", "worker MiB")
+    for name in ("plain", "keys"):
+        shape = cases(rows)[name].shape
+        found = commands.runs(
+            made(folder / name, partial(corpus.write, shape=shape)), shape.width, repeats
+        )
+        for command, runs in found.items():
+            ratios = [a.seconds / b.seconds for a, b in zip(runs, found["run"], strict=True)]
+            seconds = statistics.median(run.seconds for run in runs)
+            peaks = (max(own) >> 20 for own in zip(*(run[2:4] for run in runs), strict=True))
+            row(name, command, f"{seconds:.1f}", f"{statistics.median(ratios):.2f}", *peaks)
+
+
 def show(chosen, runs):
     middle = {n: sorted(own, key=lambda r: r.seconds)[len(own) // 2] for n, own in runs.items()}
     table("case", "seconds", "ratio", "client MiB", "worker MiB", "scratch GB", "recall")
@@ -166,10 +181,12 @@ def show(chosen, runs):
 
 
 def main():
-    names = ["kernel", *cases(1), "storage"]
+    names = ["kernel", *cases(1), "storage", "commands"]
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
     parser.add_argument(
-        "cases", nargs="*", help=f"of {', '.join(names)}; default: all but large and storage"
+        "cases",
+        nargs="*",
+        help=f"of {', '.join(names)}; default: all but large, storage and commands",
     )
     parser.add_argument("--rows", type=int, default=10**6, help="of the plain corpus")
     parser.add_argument("--repeats", type=int, default=3)
@@ -178,16 +195,20 @@ def main():
     given = parser.parse_args()
     if unknown := set(given.cases) - set(names):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
-    wanted = given.cases or [name for name in names if not name.startswith(("large", "storage"))]
+    wanted = given.cases or [
+        name for name in names if not name.startswith(("large", "storage", "commands"))
+    ]
     if "kernel" in wanted:
         compare_kernel(given.vectors)
     chosen = {name: case for name, case in cases(given.rows).items() if name in wanted}
     folder, runs = given.folder or Path(f".bench/{given.rows}"), {name: [] for name in chosen}
-    if chosen or "storage" in wanted:
+    if chosen or {"storage", "commands"} & {*wanted}:
         # The first run on a machine compiles the kernels.
         run_case(folder, Case("warm-up", Shape(60_000)))
     if "storage" in wanted:
         compare_storage(folder, given.rows, given.repeats)
+    if "commands" in wanted:
+        compare_commands(folder, given.rows, given.repeats)
     if chosen:
         for _ in range(given.repeats):
             for name, case in chosen.items():

@@ -22,7 +22,7 @@ class Run(NamedTuple):
     client_bytes: int
     worker_bytes: int
     scratch_bytes: int
-    report: Report
+    report: Report | None
 
 
 def _bytes_under(folder):
@@ -35,10 +35,16 @@ def _bytes_under(folder):
 
 
 def run(output, *flags):
-    """One whole `kinsplit run`. Memory and scratch are the highest of frequent looks."""
+    """One whole `kinsplit run`."""
+    own = watch(output, "run", "--output", output, *flags)
+    return own._replace(report=Report.model_validate_json((output / "report.json").read_text()))
+
+
+def watch(output, *arguments):
+    """Any command that writes `output`. Memory and scratch are the highest of frequent looks."""
     shutil.rmtree(output, ignore_errors=True)
     log = output.with_suffix(".log")
-    command = [sys.executable, "-m", "kinsplit", "run", "--output", output, *map(str, flags)]
+    command = [sys.executable, "-m", "kinsplit", *map(str, arguments)]
     cpu, memory, scratch, polls = {}, {}, 0, 0
     started = time.perf_counter()
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as client:
@@ -59,6 +65,5 @@ def run(output, *flags):
     seconds = time.perf_counter() - started
     if client.returncode:
         raise RuntimeError(log.read_text())
-    report = Report.model_validate_json((output / "report.json").read_text())
     own = memory.pop(client.pid)
-    return Run(seconds, sum(cpu.values()), own, max(memory.values()), scratch, report)
+    return Run(seconds, sum(cpu.values()), own, max(memory.values(), default=0), scratch, None)

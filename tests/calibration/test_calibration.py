@@ -81,6 +81,13 @@ def test_the_suggestion_is_just_above_the_chains(client, tmp_path):
     assert (report.suggested_threshold, "--min-threshold" in report.reason) == (0.9, True)
 
 
+def test_a_small_chain_among_rows_without_vectors_is_a_giant(client, tmp_path):
+    vectors = np.zeros((9000, 62))
+    vectors[np.arange(60), np.arange(60)] = np.sqrt(0.075)
+    vectors[:60, -1] = np.sqrt(0.925)
+    assert calibrate(client, corpora.write(tmp_path, vectors))[0].suggested_threshold == 0.93
+
+
 def test_a_sample_follows_chains_that_its_own_pairs_do_not_show(client, tmp_path):
     tuning = Tuning(calibration_exact_rows=1000, calibration_sample_rows=150, block_rows=1000)
     report, rows = calibrate(client, chained(tmp_path), tuning, max_group_rows=6, min_threshold=0.8)
@@ -109,7 +116,7 @@ def test_thresholds_with_too_many_pairs_are_only_estimated(client, tmp_path):
 def test_a_corpus_without_a_choice_is_no_failure(client, tmp_path, vectors):
     report, rows = calibrate(client, corpora.write(tmp_path, vectors, shards=1))
     assert rows[1].pairs == (44850 if len(vectors) == 300 else 0)
-    assert (report.suggested_threshold is None) == (len(vectors) == 300)
+    assert (report.suggested_threshold is None) == (len(vectors) > 1)
 
 
 def test_the_command_and_its_refusal(client, tmp_path):

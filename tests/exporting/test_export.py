@@ -130,3 +130,28 @@ def test_an_export_overwrites_nothing(split, tmp_path):
     ):
         with pytest.raises(SettingsError):
             kinsplit.export(made.output, folder, **settings)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"format": "webdataset"}, {"format": "datacomp", "key": "uid"}]
+)
+def test_a_key_in_two_sets_is_refused(split, tmp_path, settings):
+    corpus = corpora.write(
+        tmp_path, id=[f"cat.{n}.jpg" for n in range(60)], uid=["aA"[n % 2] * 32 for n in range(60)]
+    )
+    with pytest.raises(InputError, match=r"The key '(cat|a+)' is in both"):
+        kinsplit.export(split(corpus).output, tmp_path / "keys", **settings)
+
+
+def test_text_that_spells_numbers_stays_as_it_is(client, tmp_path):
+    codes = ["250.10", "250.1", "2e1", "NA", "1"] * 4
+    (tmp_path / "a.csv").write_text(
+        "id,row,source_row\n" + "".join(f"{n},{c},x\n" for n, c in enumerate(codes))
+    )
+    kinsplit.run(kinsplit.Job(metadata=tmp_path / "a.csv", output=tmp_path / "out"), client)
+    kinsplit.export(tmp_path / "out", tmp_path / "b.csv", columns="row,source_row")
+    found = {
+        int(own["id"]): (own["source_row"], own["source_source_row"])
+        for own in read_csv(tmp_path / "b.csv")
+    }
+    assert found == {n: (code, "x") for n, code in enumerate(codes)}

@@ -63,6 +63,7 @@ def test_no_file_of_the_output_depends_on_a_hidden_label(split, tmp_path):
             "test_where": "id < 90",
             "validation_size": 0,
         }
+        settings |= {"stratify_by": "LABEL"}
         made = split(corpus, **settings, vault=tmp_path / name / "vault", max_excluded_share=1)
         for path in (path for path in made.output.rglob("*") if path.is_file()):
             text = (
@@ -85,15 +86,20 @@ def test_no_file_of_the_output_depends_on_a_hidden_label(split, tmp_path):
 
 def test_a_chain_keeps_its_vault_and_an_export_its_secret(split, tmp_path):
     corpus = corpora.write(tmp_path, kind=np.arange(200) % 2)
-    settings = {"label": "kind", "vault": tmp_path / "metadata/vault"}
+    settings = {"label": "kind", "derive": "twice=2 * kind", "vault": tmp_path / "metadata/vault"}
     first = split(corpus, **settings)
     assert split(corpus, **settings, previous=first.output).report.inputs.rows == 200
     with pytest.raises(SettingsError, match="would show them"):
         split(corpus, metadata=tmp_path / "metadata/part-*", label="kind", previous=first.output)
     with pytest.raises(SettingsError, match="outside --output"):
         split(corpus, label="kind", vault=tmp_path / "out/vault", output=tmp_path / "out")
-    with pytest.raises(SettingsError, match="that the vault hides"):
-        kinsplit.export(first.output, tmp_path / "csv", columns="Kind")
+    for more in (
+        {"columns": "metadata.Kind"},
+        {"columns": "twice"},
+        {"format": "webdataset", "key": "kind"},
+    ):
+        with pytest.raises(SettingsError, match="that the vault hides"):
+            kinsplit.export(first.output, tmp_path / "csv", **more)
     open_one = split(corpora.write(tmp_path / "other", kind=np.arange(200) % 2), label="kind")
     assert (
         "published_labels" in split(open_one.corpus, **settings, previous=open_one.output).warnings

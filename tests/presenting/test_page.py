@@ -11,6 +11,11 @@ from tests import corpora, servers
 
 MARKUP = "</script></svg><img src=x onerror=\"document.title='run'\">{{7*7}}%s{0}&amp;\x1b\u202e"
 PIXEL = base64.b64decode("R0lGODlhAQABAAAAACH5BAEKAAEALAAAAAABAAEAAAICTAEAOw==")
+#: The texts that reach out of their chart.
+CLIPPED = """[...document.querySelectorAll("svg text")].filter(text => {
+    const [a, b] = [text, text.closest("svg")].map(own => own.getBoundingClientRect());
+    return a.width && (a.bottom > b.bottom + 1 || a.left < b.left - 1 || a.right > b.right + 1);
+}).map(text => text.textContent)"""
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
@@ -35,6 +40,7 @@ def opened(browser):
         assert (output / "report.html").stat().st_size < 5e6
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
         assert page.title().startswith("kinsplit")
+        assert page.evaluate(CLIPPED) == []
         assert (page.locator("img").count(), page.locator("script").count(), len(asked)) == (
             0,
             1,

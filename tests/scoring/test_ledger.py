@@ -74,3 +74,18 @@ def test_only_rolling_forward_starts_a_new_count(split, table, tmp_path):
         with pytest.raises(SettingsError, match="scored 2 times"):
             kinsplit.score(moved / output.name, three, split="test")
     assert kinsplit.score(moved / third.name, three, split="test").ledger.spent == 1
+
+
+def test_the_count_follows_the_test_set(split, corpus, table, tmp_path):
+    output, guess = split(corpus, label="age").output, corpus.column("age").astype(np.float32)
+    kinsplit.score(output, table(prediction=guess), split="test")
+    assert kinsplit.score(
+        output, table(prediction=guess.astype(str)), split="test"
+    ).ledger.is_repeat
+    shutil.rmtree(output)
+    split(corpus, label="age", output=output, confidence=0.96)
+    (latest := tmp_path / "latest").symlink_to(output)
+    copied = shutil.copytree(split(corpus, label="age", previous=latest).output, tmp_path / "a/b")
+    for own in (output, latest, copied):
+        with pytest.raises(SettingsError, match="scored once"):
+            kinsplit.score(own, table(prediction=guess + 1), split="test")

@@ -53,6 +53,18 @@ def test_accuracy_by_class_and_by_weight(split, corpus, table, guesses, minimum)
     assert own.standard_error == pytest.approx(robust_error(right, weights, units))
 
 
+def test_units_that_are_finer_than_the_groups(split, corpus, table):
+    derive = "part=if(id % 5 = 2, video, null)"
+    output, ones = (
+        split(corpus, group_by="video", label="age", derive=derive).output,
+        table(score=np.ones(1500)),
+    )
+    own = kinsplit.score(output, ones, cluster_by="part")
+    assert (own.units, own.warnings) == (60, [])
+    assert own.interval[0] < own.interval[1] == 1
+    assert kinsplit.score(output, ones, cluster_by="id").warnings[0].code == "finer_units"
+
+
 def test_errors_of_a_number(split, corpus, table):
     made, age = split(corpus, corpora.TINY, group_by="video", label="age"), corpus.column("age")
     guess, test, train = age + np.sin(age), made.rows("test"), age[made.rows("train")]
@@ -68,7 +80,11 @@ def test_errors_of_a_number(split, corpus, table):
 
 @pytest.mark.parametrize(
     ("labels", "typed", "first"),
-    [((10, 9), ("10.0", " 9"), "9"), ((True, False), ("TRUE", "0"), "false")],
+    [
+        ((10, 9), ("10.0", " 9"), "9"),
+        ((True, False), ("TRUE", "0"), "false"),
+        ((1, 0), ("True", "FALSE"), "0"),
+    ],
 )
 def test_typed_predictions_and_a_tie_in_train(split, tmp_path, labels, typed, first):
     corpus = corpora.write(tmp_path, label=[*labels] * 6 + [labels[0]] * 9)
@@ -92,9 +108,12 @@ def test_faulty_predictions_are_refused_and_cost_nothing(split, corpus, table, g
             "prediction": right[:301],
         },
         "the prediction is empty": {"prediction": [None] * 1500},
-        "the score is empty or not finite": {"score": np.full(1500, np.inf)},
+        "the score is empty, not finite": {"score": np.full(1500, np.inf)},
         "'cat' is not a number": {"score": ["cat"] * 1500},
-        "All 300 predictions .* such as '1'.*'dog'": {"prediction": np.ones(1500, int)},
+        "300 of the predictions .* such as '1'.*'dog'": {"prediction": np.ones(1500, int)},
+        "no class, such as 'Cat'": {"prediction": np.where(right == "cat", "Cat", right)},
+        "no class, such as '0.93'": {"prediction": np.where(right == "cat", "0.93", right)},
+        "too large": {"score": np.full(1500, 1e200)},
         "no column 'prediction'": {"guess": right},
     }
     for message, columns in faults.items():
@@ -102,7 +121,7 @@ def test_faulty_predictions_are_refused_and_cost_nothing(split, corpus, table, g
             kinsplit.score(made.output, table(**columns), split="test")
     with pytest.raises(SettingsError, match="without a vault"):
         kinsplit.score(made.output, table(prediction=right), vault="v")
-    right[test[0]] = "Cat"
+    right[test[0]] = "owl"
     own = kinsplit.score(made.output, table(prediction=right), split="test")
     assert (own.biased, [notice.code for notice in own.warnings]) == (False, ["unknown_classes"])
 

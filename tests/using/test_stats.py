@@ -133,3 +133,15 @@ def test_the_median_is_exact(tmp_path, count):
         -rng.integers(3, size=count) * 1.0,
     ):
         assert fitting.median(stage, "x", exchange.put(stage.new_url(), x)) == np.median(x)
+
+
+def test_a_held_out_value_that_changes_a_columns_type_is_named(client, tmp_path):
+    path, lines = tmp_path / "a.csv", ["id,z", *(f"{n},{'NA' if n % 2 else 1}" for n in range(20))]
+    path.write_text("\n".join(lines))
+    settings = {"derive": "m=z is null", "test_where": "id = 19", "validation_size": 0}
+    kinsplit.run(kinsplit.Job(metadata=path, **settings, output=tmp_path / "out"), client)
+    before = kinsplit.stats(tmp_path / "out", columns="z")
+    path.write_text("\n".join([*lines[:-1], "19,unknown"]))
+    assert kinsplit.stats(tmp_path / "out", columns="z") == before
+    with pytest.raises(InputError, match="--derive m got int64"):
+        kinsplit.stats(tmp_path / "out", columns="m")

@@ -6,10 +6,11 @@ from typing import Any
 from kinsplit.assignment.rules import EXCLUDED, SPLITS
 from kinsplit.auditing.given import Given
 from kinsplit.auditing.judging import WAYS, Judged
+from kinsplit.errors import InputError
 from kinsplit.inspection_reports import Leaks
 from kinsplit.inspections import Audit
 from kinsplit.output import figures, input_notices, overview
-from kinsplit.report import Notice, Size
+from kinsplit.report import Notice, Report, Size
 from kinsplit.seal import cost
 
 _HELD_OUT = SPLITS[1:EXCLUDED]
@@ -32,6 +33,9 @@ def sizes(job: Audit, given: Given, judged: Judged) -> dict[str, Size]:
 
 
 def leaks(job: Audit, given: Given, judged: Judged, is_sample: bool) -> dict[str, Leaks]:
+    for name in SPLITS[:EXCLUDED]:
+        if 0 < given.rows[name] == judged.counts[f"{name} bad"]:
+            raise InputError(f"No {name} row has a usable vector, so nothing can be compared.")
     found = {}
     for name in (name for name in _HELD_OUT if given.rows[name]):
         fields: dict[str, Any] = {way: judged.counts[f"{name} {way}"] for way in ("rows", *WAYS)}
@@ -50,7 +54,7 @@ def is_within(job: Audit, found: dict[str, Leaks]) -> bool:
     return all((own.estimated_share or own.share) <= job.max_leaked_share for own in found.values())
 
 
-def verdict(job: Audit, given: Given, found: dict[str, Leaks]) -> str:
+def verdict(job: Audit, given: Given, judged: Judged, found: dict[str, Leaks]) -> str:
     claims = []
     for name, own in reversed(found.items()):
         if own.rows:
@@ -63,6 +67,8 @@ def verdict(job: Audit, given: Given, found: dict[str, Leaks]) -> str:
             )
         else:
             claims.append(f"No leak was found in the {given.rows[name]:,} {name} rows.")
+        if bad := judged.counts[f"{name} bad"]:
+            claims.append(f"{bad:,} of them have no usable vector, and were not compared.")
         if own.share_bound is not None:
             claims.append(
                 f"Only {own.sampled_rows:,} were compared with every row: about "
@@ -76,6 +82,22 @@ def verdict(job: Audit, given: Given, found: dict[str, Leaks]) -> str:
         within = "within" if is_within(job, found) else "above"
         claims.append(f"That is {within} the {100 * job.max_leaked_share:g}% that is allowed.")
     return " ".join(claims)
+
+
+def about_origin(job: Audit, origin: Report | None) -> Iterator[Notice]:
+    """`origin` is the report of the kinsplit output that is audited."""
+    if origin and origin.settings["vault"] and job.label:
+        yield Notice(
+            code="published_labels",
+            message="The split hides its test labels in a vault, and this audit shows some.",
+            remedy="Keep the audit where the vault's readers alone can read it.",
+        )
+    if origin and origin.groups and origin.groups.cut_giants:
+        yield Notice(
+            code="cut_giants",
+            message="The split cut its giants, and so lets chains cross.",
+            remedy="If that is meant, only pairs, keys and times should be clean.",
+        )
 
 
 def notices(job: Audit, given: Given, judged: Judged) -> Iterator[Notice]:

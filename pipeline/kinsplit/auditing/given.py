@@ -57,6 +57,8 @@ class Given(NamedTuple):
     #: The rows that the table lacks, and its ids that the corpus lacks.
     unlisted_rows: int = 0
     unknown_ids: int = 0
+    #: Whether the table has an id more than once.
+    has_repeats: bool = False
 
 
 def splits_of(rows: Members) -> Array:
@@ -68,6 +70,14 @@ def placed(rows: Members) -> tuple[Array, Mask]:
     return splits_of(rows), np.zeros(len(rows.tag), bool)
 
 
+def id_name(job: Audit, names: Sequence[str]) -> str:
+    """The id column of a table with these columns. A manifest's `row` or `group` is none."""
+    is_manifest = {"split", "group", "group_rows", "shard", "row"} <= {*names}
+    return (
+        "id" if matching("id", names) and (is_manifest or not matching(job.id, names)) else job.id
+    )
+
+
 def listed_table(job: Audit, headers: Headers, corpus: Corpus) -> tuple[Table, View]:
     """That of `--splits`, and the view of its ids and sets."""
     shards = [headers.shards[own] for own in headers.listing.others[f"--splits {job.splits}"]]
@@ -75,8 +85,7 @@ def listed_table(job: Audit, headers: Headers, corpus: Corpus) -> tuple[Table, V
     if not table.rows:
         raise InputError(f"--splits {job.splits} has no rows.")
     scope, names = scope_of(job, headers, table), Named("", table).columns
-    name = "id" if matching("id", names) and not matching(job.id, names) else job.id
-    ids = recipe.id_column(scope.stored("--splits", METADATA, name))
+    ids = recipe.id_column(scope.stored("--splits", METADATA, id_name(job, names)))
     return table, View([ids, _single(scope.stored("--split-column", METADATA, job.set_column))])
 
 
@@ -89,8 +98,9 @@ def read_splits(
     joined: Sequence[Sequence[str]],
 ) -> Given:
     blocks, unknown, spellings = list(zip(corpus.blocks, files, strict=True)), 0, dict[str, int]()
+    has_repeats = False
     if job.splits:
-        listed, unknown, spellings = _match(
+        listed, unknown, has_repeats, spellings = _match(
             stage, job, *listed_table(job, headers, corpus), corpus, files
         )
         found = stage.map("place", _from_table, [(*b, listed[b[0].number]) for b in blocks])
@@ -100,10 +110,22 @@ def read_splits(
     rows: Counter[str] = Counter()
     for own in found:
         rows.update(own.rows)
+    for name in (SPLITS[code] for code in spellings.values() if code != EXCLUDED and unknown):
+        if not rows[name]:
+            raise InputError(
+                f"--splits {job.splits}: no id of its {name} set is in the corpus, so that set "
+                "cannot be checked. Spell its ids as the corpus does."
+            )
+    if rows["excluded"] and not rows["train"] and rows["validation"] + rows["test"]:
+        raise InputError(
+            f"No row trains, and {rows['excluded']:,} are in no set. If those train, name them "
+            "train, as --derive can."
+        )
     if len(present := [name for name in SPLITS[:EXCLUDED] if rows[name]]) < 2:
         raise InputError(
             f"{f'Only {present[0]} has' if present else 'No set has'} rows, so nothing could leak. "
-            f"Check the column {job.set_column!r}{' and --where' * bool(job.where)}."
+            f"Check the column {job.set_column!r}{' and --where' * bool(job.where)}. Folds are not "
+            "audited."
         )
     return Given(
         flatten(own.urls for own in found),
@@ -113,6 +135,7 @@ def read_splits(
         spellings | {name: code for own in found for name, code in own.spellings.items()},
         sum(own.unlisted_rows for own in found),
         unknown,
+        has_repeats,
     )
 
 
@@ -175,8 +198,8 @@ def _kept(task: Task, files: RowFiles, split: Array) -> Given:
 
 def _match(
     stage: Stage, job: Audit, table: Table, view: View, corpus: Corpus, files: Sequence[RowFiles]
-) -> tuple[exchange.Delivered, int, dict[str, int]]:
-    """Each block's `_LISTED` records, the ids of some set that no row has, and the spellings."""
+) -> tuple[exchange.Delivered, int, bool, dict[str, int]]:
+    """Each block's `_LISTED` records, and `unknown_ids`, `has_repeats` and `spellings`."""
     parts = stage.budget.parts((corpus.rows + table.rows) * _LISTED.itemsize)
     by_id, by_block = (Exchange(_LISTED, n, stage.budget.fan_out) for n in (parts, len(files)))
     ours = known.ids_by_hash(stage, corpus, files, parts)
@@ -185,7 +208,7 @@ def _match(
     )
     theirs = by_id.deliver(stage, "listed", flatten(sent))
     meetings = ((*own, corpus.block_rows, by_block) for own in zip(ours, theirs, strict=True))
-    spills, unknown, clashes = zip(*stage.map("meet", _meet, meetings), strict=True)
+    spills, unknown, distinct, clashes = zip(*stage.map("meet", _meet, meetings), strict=True)
 
     def their_id(position: int) -> str:
         return quoted(frames.spell_row(table.span(position, position + 1), view, (), 0)[0])
@@ -201,7 +224,12 @@ def _match(
             f"{quoted(stage.one('example', known.first_id, files[0]))}, and the table such as "
             f"{their_id(0)}. Make the corpus's ids agree with --derive."
         )
-    return by_block.deliver(stage, "placed", flatten(spills)), sum(unknown), dict(ChainMap(*met))
+    return (
+        by_block.deliver(stage, "placed", flatten(spills)),
+        sum(unknown),
+        sum(distinct) < table.rows,
+        dict(ChainMap(*met)),
+    )
 
 
 def _list(task: Task, run: Block, view: View, to: Exchange) -> tuple[list[Spill], dict[str, int]]:
@@ -221,15 +249,15 @@ def _list(task: Task, run: Block, view: View, to: Exchange) -> tuple[list[Spill]
 
 def _meet(
     task: Task, ids: Sequence[Parcel], listed: Sequence[Parcel], block_rows: int, to: Exchange
-) -> tuple[list[Spill], int, list[int]]:
+) -> tuple[list[Spill], int, int, list[int]]:
     ours, theirs = exchange.load(ids, HASHED), exchange.load(listed, _LISTED)
     first = first_equal(*theirs["hash"].T)
     for row in np.flatnonzero(theirs["split"] != theirs["split"][first])[:1]:
-        return [], 0, theirs["position"][[first[row], row]].tolist()
+        return [], 0, 0, theirs["position"][[first[row], row]].tolist()
     theirs = theirs.compress(first == np.arange(len(first)))
     index, is_known = find_hashes(ours["hash"], theirs["hash"])
     unknown = int(np.sum(~is_known & (theirs["split"] != EXCLUDED)))
     theirs = theirs.compress(is_known)
     theirs["position"] = ours["position"][index[is_known]]
     theirs["bucket"] = theirs["position"] // block_rows
-    return to.send(task.url("placed"), theirs), unknown, []
+    return to.send(task.url("placed"), theirs), unknown, len(is_known), []

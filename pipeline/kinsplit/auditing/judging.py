@@ -127,6 +127,7 @@ def _judge(
     links["key"][at] = best["key"]
     is_sampled = terms.scrutiny.is_sampled(rows) if terms.scrutiny else is_held
     counted: dict[str, Mask] = ways | {"rows": leaks, "duplicates": has_twin, "bad": rows.bad}
+    counted |= {"unlabelled": ~rows.labelled, "undated": rows.time == UNDATED}
     counted |= {"sampled": is_sampled, "sampled_leaks": is_sampled & leaks}
     parts = {name: split == code for code, name in enumerate(SPLITS[:EXCLUDED])}
     by_split: list[Ints] = [overview.pair_counts(links.compress(own)) for own in parts.values()]

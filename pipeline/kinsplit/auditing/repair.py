@@ -3,45 +3,84 @@
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from kinsplit.assignment.rules import EXCLUDED, SPLITS
-from kinsplit.auditing.given import Given, listed_table
+from kinsplit.auditing.given import Given, id_name, listed_table
+from kinsplit.auditing.judging import Judged
 from kinsplit.inspections import Audit
 from kinsplit.job import Job
-from kinsplit.names import folded, matching
+from kinsplit.names import folded
 from kinsplit.planning import Planned
-from kinsplit.reading import sql
+from kinsplit.reading import columns, sql
 from kinsplit.reading.scope import Named
+from kinsplit.report import Report
 from kinsplit.settings import flag
+from kinsplit.settings import given as given_only
 
 _HELD_OUT = SPLITS[1:EXCLUDED]
 
 
-def command(job: Audit, planned: Planned, given: Given, lost_rows: int, can_stay: bool) -> str:
-    """It keeps the held-out sets, unless that costs too many rows or cannot mend the times.
+class Repair(NamedTuple):
+    command: str
+    keeps_sets: bool
 
-    `lost_rows` are those tied to a later set.
-    """
-    settings = {
-        name: own for name, own in job.answer_settings().items() if name in Job.model_fields
-    }
-    settings |= {"seal": job.seal} if job.is_set("seal") else {}
-    rows = sum(given.rows[name] for name in SPLITS[:EXCLUDED])
-    is_cheap = lost_rows <= Job.model_fields["max_excluded_share"].default * rows
-    joining = _joining(job, planned)
-    keeps_sets = can_stay and is_cheap and given.rows["train"] and joining is not None
+
+def repair(
+    job: Audit, planned: Planned, given: Given, judged: Judged, origin: Report | None
+) -> Repair:
+    """`origin` is the report of the kinsplit output that was audited, if one was."""
+    own = {name: value for name, value in job.answer_settings().items() if name in Job.model_fields}
+    own |= {"seal": job.seal} if job.is_set("seal") else {}
+    if origin:
+        settings, keeps_sets = _continued(job, own, origin)
+    else:
+        settings, keeps_sets = _anew(job, own, planned, given, judged)
+    words = _words(settings | {"output": f"{job.output}-repaired"})
+    return Repair(f"kinsplit run {' '.join(map(_quoted, words))}", keeps_sets)
+
+
+def _continued(job: Audit, own: dict[str, Any], origin: Report) -> tuple[dict[str, Any], bool]:
+    """With all that the output was made with. Continuing it retires the rows that leak."""
+    old = Job(**given_only(origin.settings))
+    settings = old.answer_settings() | own | {"previous": None, "roll_forward": None}
+    settings |= (
+        {"max_excluded_share": old.max_excluded_share} if old.is_set("max_excluded_share") else {}
+    )
+    if keeps_sets := bool(old.time) == bool(job.time) and old.giant_groups == "train":
+        return settings | {"previous": str(job.splits).removesuffix("/manifest")}, keeps_sets
+    return settings | {"giant_groups": None}, keeps_sets
+
+
+def _anew(
+    job: Audit, settings: dict[str, Any], planned: Planned, given: Given, judged: Judged
+) -> tuple[dict[str, Any], bool]:
+    """The sets stay, unless that costs too many rows or cannot mend the times."""
+    lost, rows = judged.sums.preceding, [given.rows[name] for name in SPLITS[:EXCLUDED]]
+    is_cheap = sum(lost) <= Job.model_fields["max_excluded_share"].default * sum(rows)
+    is_cheap &= all(2 * own <= count for own, count in zip(lost, rows, strict=False))
+    is_ordered = not any(judged.counts[f"{name} by_time"] for name in _HELD_OUT)
+    joining = None if given.has_repeats else _joining(job, planned)
+    keeps_sets = bool(is_ordered and is_cheap and given.rows["train"] and joining is not None)
+    if joining is not None and (keeps_sets or given.rows["excluded"]):
+        settings |= joining
+        if given.rows["excluded"]:
+            settings["where"] = [*job.where, _is_in(job, given, SPLITS[:EXCLUDED])]
     for name in _HELD_OUT:
         if keeps_sets and given.rows[name]:
             settings[f"{name}_where"] = _is_in(job, given, [name])
         else:
             settings[f"{name}_size"] = given.rows[name] if given.rows["train"] else None
-    if joining is not None and (keeps_sets or given.rows["excluded"]):
-        settings |= joining
-        if given.rows["excluded"]:
-            settings["where"] = [*job.where, _is_in(job, given, SPLITS[:EXCLUDED])]
-    words = _words(settings | {"output": f"{job.output}-repaired"})
-    return f"kinsplit run {' '.join(map(_quoted, words))}"
+    if (
+        keeps_sets
+        and job.label
+        and any(2 * judged.counts[f"{n} unlabelled"] > given.rows[n] for n in _HELD_OUT)
+    ):
+        # The set's labels are hidden, and with --label its rows would be excluded.
+        settings |= {"label": None, "label_type": None}
+    if job.time and judged.counts["train undated"]:
+        settings["undated"] = "train"
+    return settings, keeps_sets
 
 
 def _quoted(word: str) -> str:
@@ -59,15 +98,26 @@ def _joining(job: Audit, planned: Planned) -> dict[str, Any] | None:
     if not job.splits:
         return {}
     corpus = planned.corpus
-    table, _ = listed_table(job, planned.headers, corpus)
-    theirs = Named("", table).columns
-    ids = theirs[[*matching(job.id, theirs), *matching("id", theirs)][0]]
-    ours = [name for own in (corpus, *corpus.sides) for name in Named("", own).columns]
-    used = {*map(folded, planned.headers.request.missing)} - {folded(ids)}
-    if job.positional_ids or used & {*map(folded, theirs)} & {*map(folded, [*ours, *job.derived])}:
+    theirs = Named("", listed_table(job, planned.headers, corpus)[0]).columns
+    ids, stored = id_name(job, theirs), {*map(folded, Named("", corpus).columns)}
+    ours = stored.union(*(map(folded, Named("", own).columns) for own in corpus.sides))
+    clashing = (ours | {*map(folded, job.derived)}) & {*map(folded, theirs)} - {folded(ids)}
+    # Only a name that stands alone can be qualified.
+    bare = job.model_copy(update={"label": None, "time": None, "group_by": (), "stratify_by": ()})
+    fixed = {*map(folded, columns.mentioned(bare.model_copy(update={"missing": ()})))}
+    fixed |= {folded(own.partition("=")[0]) for own in (*job.missing, *job.derive)}
+    if job.positional_ids or clashing & fixed or clashing - stored:
         return None
-    columns = [*job.join_columns, (job.id, ids)]
-    return {"join": [*job.join, job.splits], "join_on": [f"{a}={b}" for a, b in columns]}
+
+    def qualified(key: str) -> str:
+        return "+".join(f"metadata.{n}" if folded(n) in clashing else n for n in key.split("+"))
+
+    settings: dict[str, Any] = {
+        name: [*map(qualified, getattr(job, name))] for name in ("group_by", "stratify_by")
+    }
+    settings |= {name: qualified(own) for name in ("label", "time") if (own := getattr(job, name))}
+    on = [f"{a}={b}" for a, b in [*job.join_columns, (job.id, ids)]]
+    return settings | {"join": [*job.join, job.splits], "join_on": on}
 
 
 def _words(settings: Mapping[str, Any]) -> list[str]:

@@ -33,11 +33,14 @@ T = TypeVar("T")
 
 
 def produce(
-    runner: Runner, planned: Planned, plan: Report, *, is_kept: bool
+    runner: Runner, planned: Planned, plan: Report, *, is_kept: bool, origin: Report | None
 ) -> tuple[AuditReport, list[Staged]]:
-    """The leaking rows are listed only if the output `is_kept`."""
+    """The leaking rows are listed only if the output `is_kept`.
+
+    `origin` is the report of the kinsplit output that is audited, if one is.
+    """
     assert isinstance(planned.job, Audit)
-    return _Auditor(runner, planned, planned.job).report(plan, is_kept)
+    return _Auditor(runner, planned, planned.job, origin).report(plan, is_kept)
 
 
 @dataclass
@@ -45,6 +48,7 @@ class _Auditor:
     runner: Runner
     planned: Planned
     job: Audit
+    origin: Report | None
     key: str = ""
     rounds: list[Compared] = field(default_factory=list)
 
@@ -88,8 +92,7 @@ class _Auditor:
         seen = self._run("publish", overview.survey, rows, judged.pairs, sets.times)
         leaks, mended = figures.leaks(job, sets, judged, is_sample), None
         if is_kept and any(own.rows for own in leaks.values()):
-            can_stay = not any(own.by_time for own in leaks.values())
-            mended = repair.command(job, planned, sets, sum(judged.sums.preceding), can_stay)
+            mended = repair.repair(job, planned, sets, judged, self.origin)
         labels = Disagreements(
             pairs=sum(own.labelled_pairs for own in self.rounds),
             disagreeing=sum(own.disagreeing_pairs for own in self.rounds),
@@ -97,15 +100,20 @@ class _Auditor:
         report = AuditReport(
             **inspected(plan, gathered.inputs),
             passed=figures.is_within(job, leaks),
-            verdict=figures.verdict(job, sets, leaks),
+            verdict=figures.verdict(job, sets, judged, leaks),
             seal="sample" if is_sample else "exact" if scrutiny else "none",
             leaks=leaks,
             sizes=figures.sizes(job, sets, judged),
             duplicates={name: judged.counts[f"{name} duplicates"] for name in SPLITS[:EXCLUDED]},
             balance=judged.balance,
             labels=labels if scrutiny and scrutiny.label_column is not None else None,
-            repair=mended,
-            warnings=[*gathered.notices, *figures.notices(job, sets, judged)],
+            repair=mended.command if mended else None,
+            repair_keeps_sets=mended.keeps_sets if mended else None,
+            warnings=[
+                *gathered.notices,
+                *figures.notices(job, sets, judged),
+                *figures.about_origin(job, self.origin),
+            ],
             group_sizes=overview.group_sizes(grouping.sizes),
             timeline=seen.timeline,
             examples=seen.examples,

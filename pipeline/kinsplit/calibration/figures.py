@@ -12,7 +12,7 @@ from kinsplit.inspection_reports import Threshold
 from kinsplit.output import examples
 from kinsplit.output.examples import MEMBER
 
-#: Chains may put this share of the rows into giants, besides what keys and copies do.
+#: Chains may put this share of the usable rows into giants, besides what keys and copies do.
 _MOST_CHAINED = 0.01
 _FROM_SURVEY = [
     *("pairs", "grouped_share", "largest_group", "giant_share"),
@@ -93,8 +93,12 @@ def with_known(
     return found
 
 
-def suggestion(rows: Sequence[Threshold], most_rows: int) -> tuple[int | None, str]:
+def suggestion(
+    rows: Sequence[Threshold], most_rows: int, usable_share: float
+) -> tuple[int | None, str]:
     """The lowest threshold above the point where groups chain into giants, and why."""
+    if not usable_share:
+        return None, "No vector is usable. Embed the images again."
     # Keys and copies make giants that no threshold breaks.
     base = rows[-1].giant_share
     if base > 0.5:
@@ -102,7 +106,9 @@ def suggestion(rows: Sequence[Threshold], most_rows: int) -> tuple[int | None, s
             f"Even at a cosine of 1, {base:.0%} of the rows are in groups of over {most_rows:,} "
             "rows. Check the keys and the vectors for placeholders, or raise --max-group-rows."
         )
-    chained = [n for n, own in enumerate(rows) if own.giant_share > base + _MOST_CHAINED]
+    chained = [
+        n for n, own in enumerate(rows) if own.giant_share > base + _MOST_CHAINED * usable_share
+    ]
     own = rows[level := max(chained, default=-1) + 1]
     if own.threshold == 1:
         return None, (

@@ -38,7 +38,7 @@ T = TypeVar("T")
 _PILOT_ROWS, _SEEDS = 200, 1000
 #: Following goes on for this many rounds, each of at most this many rows.
 _ROUNDS, _ROUND_ROWS = 5, 2500
-_MOST_NEIGHBOURS = 100
+_MOST_NEIGHBOURS, _LEAST_GIANT = 100, 10
 #: A pair costs as much as this many comparisons.
 _PAIR_COST = 50
 
@@ -88,7 +88,13 @@ class _Calibrator:
                 sources, keyed.urls, vectors, encoded, strict=True
             )
         ]
-        self.whole = Whole(steps, job.group_by, keyed.sizes, sizing.group_limit(job, keyed.sizes))
+        self.bad_rows = sum(exchange.count(bad_rows) for _, bad_rows in encoded)
+        # In a small corpus, even one group of all the rows would be no giant.
+        limit = min(
+            sizing.group_limit(job, keyed.sizes),
+            max(_LEAST_GIANT, (corpus.rows - self.bad_rows) // 5),
+        )
+        self.whole = Whole(steps, job.group_by, keyed.sizes, job.max_group_rows or limit)
         column = job.label_column if label and label.kind != "number" else None
         neighbours = min(_MOST_NEIGHBOURS, self.whole.most_rows)
         self.scale = Scale(fitted, steps, job.seed, column, len(job.group_by), neighbours)
@@ -109,7 +115,7 @@ class _Calibrator:
                 "known", known.levels, self.scale, listed, vectors, corpus.block_rows
             )
         rows = figures.with_known(levels, counts, is_sample)
-        level, reason = figures.suggestion(rows, whole.most_rows)
+        level, reason = figures.suggestion(rows, whole.most_rows, 1 - self.bad_rows / corpus.rows)
         shown = len(rows) - 1 if level is None else level
         members, sizes = figures.groups_at(
             whole, [s for s in surveyed if s.level <= shown][-1], shown
@@ -131,7 +137,7 @@ class _Calibrator:
         )
 
     def _bad_vectors(self) -> list[Notice]:
-        count = sum(exchange.count(block.source.bad_rows) for block, _ in self.blocks)
+        count = self.bad_rows
         message = f"{count:,} vectors are missing, zero or not finite, and pair with nothing."
         return [Notice(code="bad_embedding", message=message, remedy="Embed them again.")] * bool(
             count

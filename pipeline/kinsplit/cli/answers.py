@@ -19,7 +19,9 @@ _SHOWN_CLASSES = 20
 def _row(own: Placed) -> str:
     label = f", labelled {brief(own.label)}" * (own.label is not None)
     group = (
-        f"group {own.group} of {own.group_rows:,} rows" if own.group_rows > 1 else "tied to no row"
+        f"group {own.group} of {own.group_rows:,} rows"
+        if own.group_rows > 1
+        else "a group by itself"
     )
     return f"{brief(own.id, 200)}{label}: {own.split}, {group} ({own.shard}, row {own.row})"
 
@@ -43,7 +45,7 @@ def of_explanation(answer: Explanation) -> str:
             steps, half = list(map(_link, answer.chain)), len(answer.chain) // 2
             if left_out := answer.chain_length - len(steps):
                 steps.insert(half, f"{'':11}... and {left_out:,} more links ...")
-            title = f"{answer.chain_length:,} links from {brief(answer.row.id, 200)}:"
+            title = f"of length {answer.chain_length:,}, from {brief(answer.row.id, 200)}:"
             lines += [entry("Chain", title), *steps]
     return "\n".join(lines)
 

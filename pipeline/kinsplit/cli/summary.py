@@ -103,7 +103,7 @@ def of_audit(report: AuditReport) -> str:
         )
     lines += _ending(report)
     if report.repair:
-        lines += ["", "To repair it:", f"  {printable(report.repair)}"]
+        lines += ["", f"{tables.repair_title(report)}:", f"  {printable(report.repair)}"]
     return "\n".join(lines).rstrip()
 
 

@@ -2,8 +2,9 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -11,7 +12,8 @@ from kinsplit.answers import Exported
 from kinsplit.assignment.rules import EXCLUDED, SPLITS
 from kinsplit.errors import OutputTakenError, SettingsError
 from kinsplit.exporting import keys, tables
-from kinsplit.names import folded
+from kinsplit.names import folded, matching
+from kinsplit.reading import expressions, formats
 from kinsplit.requests import Exporting
 from kinsplit.runtime import access, store
 from kinsplit.using import finished as outputs
@@ -21,22 +23,24 @@ from kinsplit.using.sets import Sets
 
 
 def export(finished: Finished, destination: outputs.Path, settings: Exporting) -> Exported:
-    label, hides = finished.report.settings["label"], finished.report.settings["vault"]
-    if hides and folded(label) in {folded(n.rpartition(".")[2]) for n in settings.columns} | {
-        *map(folded, settings.columns)
-    }:
-        raise SettingsError(f"--columns {label} would show the labels that the vault hides.")
+    wanted = (
+        [("--key", settings.key)] if settings.key else [("--columns", n) for n in settings.columns]
+    )
+    _check_hidden(finished.report.settings, wanted)
     with finished.reached(), stages.passing(settings.work) as made:
         url = outputs.absolute("DESTINATION", destination)
         if f"{url}/".startswith(f"{finished.url}/"):
             raise SettingsError("DESTINATION must be outside the output, which never changes.")
+        if formats.stated(url) and not (settings.format == "csv" and url.lower().endswith(".csv")):
+            raise SettingsError(
+                "DESTINATION is a folder or, for --format csv, a file ending in .csv."
+            )
         if store.stat(url) or store.files_under(url):
             raise OutputTakenError(f"{url} exists. Name a new DESTINATION, or remove that one.")
         is_local = not access.protocol(url)
         parent = Path(url).parent if is_local else Path(tempfile.gettempdir())
         parent.mkdir(parents=True, exist_ok=True)
-        wanted = [("--columns", name) for name in settings.columns]
-        sets = Sets(finished, settings, made, [("--key", settings.key)] if settings.key else wanted)
+        sets = Sets(finished, settings, made, wanted)
         with tempfile.TemporaryDirectory(prefix=".kinsplit-", dir=parent) as temporary:
             own = Path(temporary, Path(url).name)
             rows = _write(own, finished, settings, sets)
@@ -48,6 +52,20 @@ def export(finished: Finished, destination: outputs.Path, settings: Exporting) -
                     {path: f"{url}/{path.relative_to(own)}".removesuffix("/.") for path in files}
                 )
     return Exported(destination=url, format=settings.format, rows=rows, files=len(files))
+
+
+def _check_hidden(settings: Mapping[str, Any], wanted: Sequence[tuple[str, str]]) -> None:
+    """With a vault, no column may be the label's, or be made from what the label is made from."""
+
+    def origins(name: str, derive: Sequence[str]) -> set[str]:
+        for number in matching(name, [step.partition("=")[0] for step in derive])[:1]:
+            inputs = expressions.check(name, derive[number].partition("=")[2])
+            return set[str]().union(*(origins(own, derive[:number]) for own in inputs))
+        return {folded(name.rpartition(".")[2])}
+
+    for flag, name in wanted if settings["vault"] else ():
+        if origins(name, settings["derive"]) & origins(settings["label"], settings["derive"]):
+            raise SettingsError(f"{flag} {name} would show the labels that the vault hides.")
 
 
 def _upload(files: dict[Path, str]) -> None:
@@ -72,31 +90,22 @@ def _write(path: Path, finished: Finished, settings: Exporting, sets: Sets) -> d
         whole = (own for name in rows for own in sets.batches(name))
         tables.write_csv(path, sets.schema, whole, escapes=settings.spreadsheet)
         return rows
-    if (
-        settings.format in ("datacomp", "webdataset")
-        and report.settings["positional_ids"]
-        and not settings.key
-    ):
-        raise SettingsError("The split's ids are positions. Name the column of keys with --key.")
     path.mkdir()
-    for name, count in rows.items():
-        if is_csv:
-            tables.write_csv(
-                path / f"{name}.csv", sets.schema, sets.batches(name), escapes=settings.spreadsheet
-            )
-        elif settings.format == "huggingface":
-            own = (
-                table.drop_columns(["split", "reason"])
-                for table in sets.batches(name)
-                if len(table)
-            )
+    if is_csv:
+        for name in rows:
+            own = sets.batches(name)
+            tables.write_csv(path / f"{name}.csv", sets.schema, own, escapes=settings.spreadsheet)
+    elif settings.format == "huggingface":
+        for name in rows:
+            own = (t.drop_columns(["split", "reason"]) for t in sets.batches(name) if len(t))
             tables.write_parquet(path / "data" / name, own)
-        elif settings.format == "datacomp":
-            keys.write_uids(path / f"{name}.npy", count, keyed(name))
-        else:
-            keys.write_key_lists(path / name, keys.list_names(finished.state.starts), keyed(name))
-    if settings.format == "huggingface":
         assert report.guarantee
         card = tables.dataset_card(rows, report.guarantee.statement)
         (path / "README.md").write_text(card, encoding="utf-8")
+    elif report.settings["positional_ids"] and not settings.key:
+        raise SettingsError("The split's ids are positions. Name the column of keys with --key.")
+    elif settings.format == "datacomp":
+        keys.write_uids(path, {name: keyed(name) for name in rows}, rows)
+    else:
+        keys.write_key_lists(path, {name: keyed(name) for name in rows}, finished.state.starts)
     return rows

@@ -1,7 +1,8 @@
 """Exports that are lists of keys: DataComp's uids, and WebDataset's keys for each shard."""
 
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import duckdb
@@ -17,14 +18,14 @@ from kinsplit.reading import formats, sql, values
 #: The high half of a uid, then the low one.
 UID = np.dtype("u8,u8")
 _SORT_BYTES = 2**29
+_KEYS = pa.schema({"split": pa.string(), "list": pa.large_string(), "key": pa.large_binary()})
+#: For each set, tables of `shard`, `row` and the key.
+Keyed = Mapping[str, Iterable[pa.Table]]
 
 
-def _keys(table: pa.Table, pattern: str, what: str) -> pa.Array:
-    """The last column, as text."""
-    keys = values.as_bytes(table.columns[-1].combine_chunks())
-    if (
-        n := pc.index(pc.match_substring_regex(keys, pattern).fill_null(False), False).as_py()
-    ) >= 0:
+def _checked(table: pa.Table, keys: pa.Array, pattern: str, what: str) -> pa.Array:
+    fits = pc.match_substring_regex(keys, pattern).fill_null(False)
+    if (n := pc.index(fits, False).as_py()) >= 0:
         value = values.shown(keys[n].as_py() or b"")[:60]
         raise InputError(
             f"{table['shard'][n]}, row {table['row'][n]}: {value!r} is not {what}. Name the column "
@@ -33,54 +34,75 @@ def _keys(table: pa.Table, pattern: str, what: str) -> pa.Array:
     return keys
 
 
-def write_uids(path: Path, rows: int, tables: Iterable[pa.Table]) -> None:
-    """One sorted array. DuckDB sorts it, on disk if need be."""
-    unsorted, schema = (
-        path.with_suffix(".unsorted"),
-        pa.schema(dict.fromkeys(UID.names or (), pa.uint64())),
-    )
-    with pq.ParquetWriter(unsorted, schema, compression="none") as writer:
-        for table in filter(len, tables):
-            text = {
-                "v": _keys(table, "^[0-9a-fA-F]{32}$", "a uid of 32 hex digits").cast(
-                    pa.large_string()
+def _uids(table: pa.Table) -> tuple[pa.Array, pa.Array]:
+    own = values.plain(table.columns[-1].combine_chunks())
+    keys = values.as_bytes(values.as_hex(own) if own.type == pa.binary(16) else own)
+    keys = _checked(table, keys, "^[0-9a-fA-F]{32}$", "a uid of 32 hex digits")
+    return pa.repeat("", len(keys)), pc.ascii_lower(keys.cast(pa.large_string()))
+
+
+def _sample_keys(table: pa.Table) -> tuple[pa.Array, pa.Array]:
+    keys = values.as_bytes(table.columns[-1].combine_chunks())
+    # WebDataset ends a key at the first dot of the file's name.
+    keys = pc.replace_substring_regex(keys, r"\.[^/]*$", "", max_replacements=1)
+    return table["shard"], _checked(table, keys, r"^[^\n\r]+$", "a key on one line")
+
+
+@contextmanager
+def _gathered(
+    folder: Path, sets: Keyed, spell: Callable[[pa.Table], tuple[pa.Array, pa.Array]], hint: str
+) -> Iterator[Callable[[str], duckdb.DuckDBPyRelation]]:
+    """Gives the keys of a set, once no key is in two. DuckDB works on disk if need be."""
+    path = folder / "keys.parquet"
+    with pq.ParquetWriter(path, _KEYS) as writer:
+        for name, tables in sets.items():
+            for table in filter(len, tables):
+                writer.write_table(
+                    pa.table([pa.repeat(name, len(table)), *spell(table)], _KEYS.names).cast(_KEYS)
                 )
-            }
-            halves = [sql.evaluate(f"('0x' || substr(v, {n}, 16))::UBIGINT", text) for n in (1, 17)]
-            writer.write_table(pa.table(halves, schema=schema))
-    config = sql.CONFIG | {"temp_directory": f"{unsorted}.tmp", "memory_limit": f"{_SORT_BYTES}B"}
-    header = {"descr": UID.descr, "fortran_order": False, "shape": (rows,)}
-    with (
-        duckdb.connect(config=config) as database,
-        path.open("wb") as file,
-        unsorted.open("rb") as source,
-    ):
-        np.lib.format.write_array_header_1_0(file, header)
-        read = pa.RecordBatchReader.from_batches(schema, pq.ParquetFile(source).iter_batches())
-        for batch in database.from_arrow(read).order("f0, f1").to_arrow_reader():
-            file.write(np.stack([own.to_numpy() for own in batch.columns], axis=1).tobytes())
-    unsorted.unlink()
+    config = sql.CONFIG | {"temp_directory": f"{path}.tmp", "memory_limit": f"{_SORT_BYTES}B"}
+    with duckdb.connect(config=config) as database, path.open("rb") as file:
+
+        def read() -> duckdb.DuckDBPyRelation:
+            batches = pq.ParquetFile(file).iter_batches()
+            return database.from_arrow(pa.RecordBatchReader.from_batches(_KEYS, batches))
+
+        ends = read().aggregate("key, min(split) AS a, max(split) AS b", "list, key")
+        for key, one, other in ends.filter("a <> b").limit(1).fetchall():
+            raise InputError(
+                f"The key {values.shown(key)[:60]!r} is in both {one} and {other}, so the export "
+                f"would leak.{hint} Name a column of unique keys with --key."
+            )
+        yield lambda name: read().filter(f"split = {sql.literal(name)}")
+    path.unlink()
 
 
-def list_names(shards: Iterable[str]) -> dict[str, str]:
-    """Each shard's list has its name, so `00042.parquet` and `00042.tar` have `00042.txt`."""
-    names = {own: posixpath.normpath(f"/{formats.stem(own)}.txt")[1:].lstrip("/") for own in shards}
-    if len({*names.values()}) < len(names):
+def write_uids(folder: Path, sets: Keyed, rows: Mapping[str, int]) -> None:
+    halves = ", ".join(f"('0x' || substr(decode(key), {n}, 16))::UBIGINT" for n in (1, 17))
+    with _gathered(folder, sets, _uids, "") as keys_of:
+        for name in sets:
+            header = {"descr": UID.descr, "fortran_order": False, "shape": (rows[name],)}
+            with (folder / f"{name}.npy").open("wb") as file:
+                np.lib.format.write_array_header_1_0(file, header)
+                for batch in keys_of(name).project(halves).order("1, 2").to_arrow_reader():
+                    file.write(
+                        np.stack([own.to_numpy() for own in batch.columns], axis=1).tobytes()
+                    )
+
+
+def write_key_lists(folder: Path, sets: Keyed, shards: Iterable[str]) -> None:
+    """Each shard has a list in each set, so `00042.parquet` and `00042.tar` have `00042.txt`."""
+    lists = {own: posixpath.normpath(f"/{formats.stem(own)}.txt").lstrip("/") for own in shards}
+    if len({*lists.values()}) < len(lists):
         raise InputError("Two shards have one name but for their endings. Rename one.")
-    return names
-
-
-def write_key_lists(folder: Path, names: dict[str, str], tables: Iterator[pa.Table]) -> None:
-    """A shard without rows in the set gets an empty list."""
-    for name in names.values():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).touch()
-    for table in filter(len, tables):
-        keys = _keys(table, r"^[^\n\r]+$", "a key on one line")
-        # WebDataset ends a key at the first dot of the file's name.
-        lines = pc.replace_substring_regex(keys, r"(\.[^/]*)?$", "\n", max_replacements=1)
-        shards = table["shard"].combine_chunks().dictionary_encode()
-        starts = run_starts(shards.indices.to_numpy()).tolist()
-        for start, stop in zip(starts, [*starts[1:], len(table)], strict=True):
-            with (folder / names[shards[start].as_py()]).open("ab") as file:
-                file.writelines(lines[start:stop].to_pylist())
+    hint = " WebDataset ends a key at the first dot of its file name."
+    with _gathered(folder, sets, _sample_keys, hint) as keys_of:
+        for name in sets:
+            for path in (folder / name / own for own in lists.values()):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.touch()
+            for batch in filter(len, keys_of(name).to_arrow_reader(2**16)):
+                starts = run_starts(batch["list"].dictionary_encode().indices.to_numpy()).tolist()
+                for start, stop in zip(starts, [*starts[1:], len(batch)], strict=True):
+                    with (folder / name / lists[batch["list"][start].as_py()]).open("ab") as file:
+                        file.write(b"\n".join(batch["key"][start:stop].to_pylist()) + b"\n")

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from kinsplit.reading import sql, values
+from kinsplit.reading import column_types, sql, values
 
 #: What a spreadsheet leaves alone: it begins with a letter, and is no truth value and no date.
 _PLAIN = r"^\pL"
@@ -24,12 +24,13 @@ _FILE_BYTES = 2**28
 def _as_text(column: pa.ChunkedArray) -> pa.Array:
     """CSV has neither lists nor bytes."""
     own = values.plain(column.combine_chunks())
+    own = own.cast(column_types.for_sql(own.type))
     if pa.types.is_nested(own.type):
         return (
             sql.evaluate("to_json(v)::VARCHAR", {"v": own}) if len(own) else pa.nulls(0, "string")
         )
     if values.is_bytes(own.type):
-        return sql.evaluate("lower(hex(v))", {"v": own}) if len(own) else pa.nulls(0, "string")
+        return values.as_hex(own)
     return own
 
 

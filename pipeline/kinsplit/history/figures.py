@@ -1,5 +1,6 @@
 """The report's account of a continued split."""
 
+import os
 from collections.abc import Iterator
 
 from kinsplit.assignment.rules import EXCLUDED, SPLITS
@@ -9,7 +10,7 @@ from kinsplit.history.remember import Remembered
 from kinsplit.job import Job
 from kinsplit.output.stage import Published
 from kinsplit.report import Bridge, Change, Continuation, Notice, Report, Scoring
-from kinsplit.runtime import exchange
+from kinsplit.runtime import access, exchange, store
 
 
 def continuation(
@@ -44,12 +45,17 @@ def continuation(
 def ledger_of(output: str, report: Report) -> str:
     """The default one of an output that now lies at this URL."""
     assert report.scoring
-    if report.scoring.ledger is None:
+    # Such as `latest`.
+    output = os.path.realpath(output) if os.path.islink(output) else output
+    if (recorded := report.scoring.ledger) is None:
         return f"{output}.ledger"
-    folder, _, name = report.scoring.ledger.rpartition("/")
-    # A folder of splits may have been moved as a whole.
-    was_beside = folder == report.output.rpartition("/")[0]
-    return f"{output.rpartition('/')[0]}/{name}" if was_beside else report.scoring.ledger
+    folder, _, name = recorded.rpartition("/")
+    beside = f"{output.rpartition('/')[0]}/{name}"
+    if beside == recorded or folder != report.output.rpartition("/")[0]:
+        return recorded
+    # A folder of splits may have been moved as a whole, or one split copied out of it.
+    is_left = not (access.protocol(recorded) or store.exists(beside)) and store.exists(recorded)
+    return recorded if is_left else beside
 
 
 def scoring(
@@ -63,7 +69,7 @@ def scoring(
         if job.keeps_sets or (test and test == fingerprints.get("test")):
             ledger = ledger_of(previous.output, previous.report)
             return Scoring(since=old.since, ledger=ledger, test_budget=budget)
-    return Scoring(since=fingerprint, ledger=None, test_budget=budget)
+    return Scoring(since=fingerprints.get("test", fingerprint), ledger=None, test_budget=budget)
 
 
 def published_before(job: Job, previous: Previous | None) -> Iterator[Notice]:

@@ -85,6 +85,8 @@ class State(BaseModel):
     giants: list[int]
     #: With positional ids, every shard that the chain has had, by flag.
     shards: dict[str, list[Listed]]
+    #: As in `Scope.typings`.
+    typings: dict[str, str]
 
 
 class Kept(NamedTuple):

@@ -131,6 +131,7 @@ def remember(
         starts={own.name: int(n) for own, n in zip(corpus.shards, corpus.starts, strict=False)},
         giants=sorted({*flatten(own.giants for own in written)}),
         shards=id_shards(job, listing, previous),
+        typings=corpus.recipe.typings,
     )
     files.append(stage.one("state", _write_state, state, job.output))
     sums = np.array([own.sums for own in written], np.uint64).sum(axis=0).tolist()

@@ -45,7 +45,9 @@ def survey(
         by_split = {
             name: own.tolist() for name, own in zip(SPLITS, dated, strict=True) if own.any()
         }
-        timeline = Timeline(edges=[*map(moment, [*edges[:-1].tolist(), max(ends)])], rows=by_split)
+        timeline = Timeline(
+            edges=[*map(moment, np.minimum(edges, max(ends)).tolist())], rows=by_split
+        )
     return Overview(examples.describe(stage, rows, pairs, members), timeline, counts.tolist())
 
 

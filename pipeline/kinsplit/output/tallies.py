@@ -1,5 +1,6 @@
 """Counting the classes in each split, and comparing their shares with the corpus's."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -75,7 +76,7 @@ def _balance(job: Job, column: str, kind: Kind, tally: pa.Table) -> Balance:
     if not len(tally):
         raise InputError(f"No row has a value of {job.label or column!r}. Check --label.")
     own = _described(job, column, kind, tally)
-    if SHOWN not in tally.column_names or column != job.label:
+    if SHOWN not in tally.column_names:
         return own
     # No count by class may rest on a hidden label, nor the name or the rank of a class.
     public = [
@@ -85,9 +86,11 @@ def _balance(job: Job, column: str, kind: Kind, tally: pa.Table) -> Balance:
     shown = shown.rename_columns({SHOWN: "corpus"})
     shown = shown.sort_by([("corpus", "descending"), ("value", "ascending")])
     rest = _described(job, column, kind, shown, has_minimum=False)
-    fields = own.model_dump(include={"distance", "missing", "class_count", "below_minimum"})
+    fields = own.model_dump(include={"missing", "class_count", "below_minimum"})
     examples = {name: rest.missing_examples.get(name, []) for name in own.missing}
-    return rest.model_copy(update=fields | {"missing_examples": examples})
+    # An exact distance would give away the counts of two classes.
+    rough = {name: math.ceil(100 * own.distance[name]) / 100 for name in own.missing}
+    return rest.model_copy(update=fields | {"missing_examples": examples, "distance": rough})
 
 
 def _described(

@@ -13,7 +13,7 @@ from pygal.etree import etree
 from pygal.style import Style
 
 from kinsplit.inspection_reports import AuditReport, CalibrationReport
-from kinsplit.presenting.tables import brief
+from kinsplit.presenting.tables import brief, shortened
 from kinsplit.report import Balance, Findings, Report, Step, Timeline
 
 # pygal adds an import hook for its maps, of a kind that makes every failing import warn.
@@ -63,6 +63,8 @@ def _drawn(kind: Any, series: Series, **options: Any) -> Markup:
         **sizes,
     )
     defaults = {"height": 260, "value_formatter": _short, "show_legend": len(series) > 1}
+    # The library leaves room only for full rows of the legend.
+    columns = min(len(series) or 1, 3 if max(map(len, series), default=0) < 12 else 2)
     chart = kind(
         js=[],
         style=style,
@@ -71,8 +73,8 @@ def _drawn(kind: Any, series: Series, **options: Any) -> Markup:
         margin_right=24,
         max_scale=5,
         legend_at_bottom=True,
-        legend_at_bottom_columns=3 if max(map(len, series), default=0) < 12 else 2,
-        margin_bottom=16,
+        legend_at_bottom_columns=columns,
+        margin_bottom=16 + 16 * bool(len(series) % columns),
         truncate_label=-1,
         truncate_legend=-1,
         **defaults | options,
@@ -117,12 +119,22 @@ def _sizes(report: Report | AuditReport) -> Chart:
     return Chart("Set sizes", caption, _bars(labels, {"rows": bars}, order_min=0))
 
 
+def _bin_ends(name: str | None) -> list[float]:
+    return [float(end) for end in (name or "(inf, inf]")[1:-1].split(",")]
+
+
 def _balance(column: str, balance: Balance) -> Chart:
     shown, series = balance.classes[:_CLASSES], {}
+    labels = [shortened(own.value, 20) for own in shown]
+    if balance.kind == "number":
+        shown = sorted(shown, key=lambda own: _bin_ends(own.value))
+        labels = [
+            "{:.3g} to {:.3g}".format(*_bin_ends(own.value)) if own.value else "(none)"
+            for own in shown
+        ]
     for name in _COLOURS:
         if total := balance.totals.get(name):
             series[name] = [own.rows[name] / total for own in shown]
-    labels = [brief(own.value, 18) for own in shown]
     which = f"the {len(shown)} commonest of {balance.class_count:,} classes"
     caption = (
         f"The share of each set in {which if balance.class_count > len(shown) else 'each class'}."

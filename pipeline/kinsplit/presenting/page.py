@@ -48,15 +48,17 @@ def _head(report: Findings) -> dict[str, Any]:
         }
     if isinstance(report, AuditReport):
         leaks = any(own.rows for own in report.leaks.values())
+        is_partial = report.warnings or report.seal == "sample"
         return {
             "headline": "This split leaks" + ", within the limit" * report.passed
             if leaks
             else "No leak was found",
-            "mood": "bad" if not report.passed else "neutral" if leaks else "good",
+            "mood": "bad" if not report.passed else "neutral" if leaks or is_partial else "good",
             "verdict": report.verdict,
             "tables": {"Leaks": tables.leaks(report), "Sets": tables.sizes(report)},
             "notes": list(tables.audit_notes(report).values()),
             "command": report.repair,
+            "command_title": tables.repair_title(report),
         }
     assert isinstance(report, Report)
     assert report.guarantee
@@ -65,6 +67,8 @@ def _head(report: Findings) -> dict[str, Any]:
         "sample": "A sample of the held-out rows was checked",
         "none": "No key crosses the split, and no vectors were compared",
     }[report.guarantee.seal]
+    if report.groups and report.groups.cut_giants and report.guarantee.seal == "exact":
+        headline = "No pair and no key crosses the split, but chains may"
     if any(own.code == "no_ties" for own in report.warnings):
         headline = "Nothing ties these rows, so leaks were not looked for"
     return {

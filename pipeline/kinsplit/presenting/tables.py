@@ -20,6 +20,12 @@ def brief(text: str | None, most: int = 60) -> str:
     return own if len(own) <= most else own[: most - 1] + "…"
 
 
+def shortened(text: str | None, most: int) -> str:
+    """As `brief`, but without its middle: names often differ only at the end."""
+    own = brief(text, 10_000)
+    return own if len(own) <= most else f"{own[: most // 2]}…{own[1 - most // 2 :]}"
+
+
 def number(value: float | None, spec: str) -> str:
     return "" if value is None else format(value, spec)
 
@@ -111,6 +117,12 @@ def classes(balance: Balance, most: int) -> Table:
         [brief(own.value), *(f"{own.rows[name]:,}" for name in names)]
         for own in balance.classes[:most]
     ]
+
+
+def repair_title(report: AuditReport) -> str:
+    return (
+        f"To repair it, {'keeping the' if report.repair_keeps_sets else 'with new'} held-out sets"
+    )
 
 
 def audit_notes(report: AuditReport) -> dict[str, str]:

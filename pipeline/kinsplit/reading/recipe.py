@@ -42,6 +42,7 @@ class Recipe(NamedTuple):
     conditions: dict[str, Column]
     #: `Job.more_columns`, by name.
     more: dict[str, Column]
+    typings: dict[str, str]
 
     @property
     def columns(self) -> list[Column]:
@@ -148,6 +149,7 @@ def make_recipe(job: Job, scope: Scope) -> Recipe:
         joins=[],
         conditions={n: _condition(scope, flag(n), sql) for n, sql in job.conditions.items()},
         more={name: scope.find(what, name) for what, name in job.more_columns},
+        typings=scope.typings,
     )
     if job.image_column:
         _check_text(recipe.more[job.image_column])

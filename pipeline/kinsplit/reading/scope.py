@@ -22,6 +22,7 @@ _REMEDIES = {
     "--embedding-id": " Name the vectors' id column with --embedding-id.",
     "--embedding-column": " If the vectors are in other files, name those with --embeddings.",
     "--pair-columns": " Name the two id columns with --pair-columns A,B.",
+    "--predictions": " It needs id and prediction, or id and score. An index is no column.",
     "--split-column": " Name the column of sets with --split-column.",
     "--join-on": " If the two tables call it differently, pass --join-on OURS=THEIRS.",
 }
@@ -48,6 +49,11 @@ class Scope:
         self._stored: dict[tuple[int, str], Stored] = {}
         for name, expression in job.derived.items():
             self._derived[name] = self.expression(columns.derive_flag(name), expression)
+
+    @property
+    def typings(self) -> dict[str, str]:
+        """The types in which each derived column gets its inputs. A text table's values decide."""
+        return {n: ", ".join(str(i.kind) for i in own.inputs) for n, own in self._derived.items()}
 
     def find(self, flag: str, name: str) -> Column:
         """A derived column hides a stored one of its name, except from earlier expressions."""

@@ -108,6 +108,10 @@ def converted(raw: pa.Array, spelled: pa.Array, kind: pa.DataType) -> pa.Array:
     return pc.if_else(spelled.is_valid(), own, None) if spelled.null_count else own
 
 
+def as_hex(values: pa.Array) -> pa.Array:
+    return sql.evaluate("lower(hex(v))", {"v": values}) if len(values) else pa.nulls(0, pa.string())
+
+
 def shown(spelling: bytes) -> str:
     return spelling.decode(errors="backslashreplace")
 

@@ -18,10 +18,14 @@ from kinsplit.reading.listing import absolute, list_corpus
 from kinsplit.reading.others import scope_of
 from kinsplit.reading.scope import Named
 from kinsplit.reading.shards import Table, usual_block_rows
+from kinsplit.report import Notice
 from kinsplit.runtime.digests import digest
 from kinsplit.using import fitting
 from kinsplit.using.source import Reader, read_whole
 from kinsplit.using.stages import Stages
+
+#: Sums of the squares of squared errors must stay finite.
+MAX_NUMBER = 1e60
 
 
 class Wanted(NamedTuple):
@@ -53,8 +57,38 @@ def as_class(spelled: pa.Array, is_boolean: bool) -> pa.Array:
     return values.as_bytes(own)
 
 
+def are_truths(labels: pa.ChunkedArray) -> bool:
+    own = as_class(values.as_bytes(labels.unique()), is_boolean=True)
+    return {*own.to_pylist()} <= {b"true", b"false"}
+
+
+def check_classes(own: Predictions, known: pa.Array) -> list[Notice]:
+    """Raises where the form is wrong, since that would spend a look at the test set on nothing."""
+    strange = own.values.filter(pc.invert(pc.is_in(own.values, known.unique())))
+    if not len(strange):
+        return []
+    ours, theirs = (
+        pc.replace_substring_regex(values.loosely(v), r"^0+(\d)", r"\1")
+        for v in (strange, known.unique())
+    )
+    is_fraction = pc.match_substring_regex(strange, r"^-?\d*[.,]\d+([eE][-+]?\d+)?$|^\de-\d+$")
+    misspelled = strange.filter(pc.or_(pc.is_in(ours, theirs), is_fraction))
+    example, usual = (
+        quoted(values.shown(v[0].as_py() or b"")[:40])
+        for v in (misspelled if len(misspelled) else strange, known)
+    )
+    message = f"{len(strange):,} of the predictions in {own.url} are no class, such as {example}."
+    remedy = f"Give classes as the labels spell them, such as {usual}."
+    if len(misspelled) or len(strange) == len(own.values):
+        raise InputError(f"{message} {remedy}")
+    return [Notice(code="unknown_classes", message=message, remedy=remedy)]
+
+
 def _summed(ids: Array, cells: pa.Array) -> Array:
     """The same for the same rows in any order."""
+    if pa.types.is_floating(cells.type):
+        # A model's float32 values are other float64 ones once they have been text.
+        cells = cells.cast(pa.float32(), safe=False)
     own = scramble(ids ^ scramble(values.hash128(values.as_bytes(cells)), 0), 0)
     return np.asarray(own.sum(axis=0))
 
@@ -88,7 +122,11 @@ def read(stages: Stages, flag: str, url: str, wanted: Wanted) -> Predictions:
     """Raises `InputError` unless each row of the set has one value. Other ids are passed over."""
     table, view, name = _opened(stages, flag, url := absolute(url), wanted)
     (ids, column), are_numbers = view.columns, wanted.are_numbers or name == "score"
-    hashes = values.hash128(values.as_bytes(wanted.ids.combine_chunks()))
+    names = wanted.ids.combine_chunks()
+    if values.is_bytes(names.type) and ids.look:
+        # As an export spells them.
+        names = values.as_hex(names)
+    hashes = values.hash128(values.as_bytes(names))
     whole, found, indices, places = np.zeros(2, np.uint64), [], [], []
     for run in table.runs:
         spelled, cells, start = [], [], run.start
@@ -122,11 +160,10 @@ def read(stages: Stages, flag: str, url: str, wanted: Wanted) -> Predictions:
             f"{flag} {url} lacks {len(lacking):,} of the {len(hashes):,} {wanted.split} ids, such "
             f"as {spell(lacking[0])}.{hint}"
         )
-    is_usable = pc.is_finite(own) if are_numbers else own.is_valid()
+    is_usable = pc.less_equal(pc.abs(own), MAX_NUMBER) if are_numbers else own.is_valid()
     if (row := pc.index(is_usable, False).as_py()) >= 0:
-        raise InputError(
-            f"{table.place(place[row])}: the {name} is empty{' or not finite' * are_numbers}."
-        )
+        fault = "empty, not finite or too large" if are_numbers else "empty"
+        raise InputError(f"{table.place(place[row])}: the {name} is {fault}.")
     own = own.take(np.argsort(index))
     digests = (digest(name, sums.tolist()) for sums in (_summed(hashes, own), whole))
     return Predictions(url, name, own, (next(digests), next(digests)))

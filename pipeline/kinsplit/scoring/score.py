@@ -9,10 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kinsplit.answers import Baseline, ClassScore, Estimate, Measure, Score, Tries
-from kinsplit.arrays import Floats, Ints, numbered
+from kinsplit.arrays import Floats, Ints, first_equal, numbered
 from kinsplit.errors import InputError, SettingsError
 from kinsplit.history.figures import ledger_of
-from kinsplit.names import quoted
 from kinsplit.reading import values
 from kinsplit.report import Notice
 from kinsplit.requests import Scoring
@@ -29,8 +28,10 @@ _LEAST_UNITS = 40
 class _Metric(NamedTuple):
     #: Each row's value, from its prediction.
     of: Callable[[pa.Array], Floats]
-    #: The baseline's prediction.
-    constant: pa.Scalar | None = None
+    #: The baseline's prediction, and how it is shown.
+    constant: tuple[pa.Scalar, str | float] | None = None
+    #: Whether the values are zeros and ones.
+    is_share: bool = False
 
 
 def score(finished: Finished, settings: Scoring) -> Score:
@@ -51,9 +52,11 @@ class _Scorer:
         has_weights = "weight" in self.table.column_names
         self.weights = self.table["weight"].to_numpy() if has_weights else np.ones(len(self.table))
         self.confidence = self.settings.confidence or self.finished.report.settings["confidence"]
-        self.is_boolean = bool(self.finished.label_kind) and pa.types.is_boolean(
-            self.table["label"].type
+        self.is_boolean = self.finished.label_kind == "class" and predictions.are_truths(
+            self.table["label"]
         )
+        groups = numbered(self.table["group"].combine_chunks())[1]
+        self.cuts_groups = bool((self.units != self.units[first_equal(groups)]).any())
 
     def score(self) -> Score:
         settings, finished = self.settings, self.finished
@@ -61,9 +64,7 @@ class _Scorer:
         metrics = self._metrics(models)
         name, first = next(iter(metrics.items()))
         measures = {own: self._measure(metric, models) for own, metric in metrics.items()}
-        classes = (
-            self._classes(first.of(models[0].values)) if finished.label_kind == "class" else []
-        )
+        classes = self._classes(first, models[0]) if finished.label_kind == "class" else []
         candidates = [
             Candidate(url=own.url, digests=own.digests, value=self._mean(first.of(own.values)))
             for own in models
@@ -121,7 +122,8 @@ class _Scorer:
     def _metrics(self, models: list[Predictions]) -> dict[str, _Metric]:
         kind = self.finished.label_kind
         if models[0].column == "score":
-            return {"score": _Metric(lambda own: own.to_numpy())}
+            is_share = all(np.isin(own.values.to_numpy(), (0, 1)).all() for own in models)
+            return {"score": _Metric(lambda own: own.to_numpy(), None, is_share)}
         if kind not in ("class", "number"):
             raise InputError(
                 f"{self.finished.url} has {'lists of labels' if kind else 'no label'}. Give each "
@@ -134,35 +136,25 @@ class _Scorer:
 
     def _accuracy(self, models: list[Predictions]) -> dict[str, _Metric]:
         labels = self._spelled(self.table["label"])
-        trained = self._spelled(
-            truth.train_classes(self.stages.new("baseline"), self.finished)["label"]
-        )
-        known = pa.concat_arrays([trained, labels.unique()])
+        counted = truth.train_classes(self.stages.new("baseline"), self.finished)["label"]
+        trained = self._spelled(counted)
         for own in models:
-            strange = own.values.filter(pc.invert(pc.is_in(own.values, known)))
-            if len(strange):
-                example, usual = (
-                    quoted(values.shown(v[0].as_py() or b"")[:40]) for v in (strange, known)
-                )
-                message = (
-                    f"{len(strange):,} predictions in {own.url} are no class, such as {example}."
-                )
-                remedy = f"Spell them as the labels are, such as {usual}."
-                if len(strange) == len(labels):
-                    raise InputError(f"All {message} {remedy}")
-                self.warnings.append(Notice(code="unknown_classes", message=message, remedy=remedy))
+            self.warnings += predictions.check_classes(own, pa.concat_arrays([trained, labels]))
 
         def is_right(own: pa.Array) -> Floats:
             return fitting.as_numbers(pc.equal(labels, own).fill_null(False))
 
-        return {"accuracy": _Metric(is_right, trained[0] if len(trained) else None)}
+        constant = (trained[0], values.spell(counted[:1])[0]) if len(trained) else None
+        return {"accuracy": _Metric(is_right, constant, True)}
 
     def _errors(self) -> dict[str, _Metric]:
         labels = fitting.as_numbers(self.table["label"], has_commas=True)
-        if not np.isfinite(labels).all():
-            raise InputError("A label of the set is infinite, so no error is finite.")
+        if not np.abs(labels).max() <= predictions.MAX_NUMBER:
+            raise InputError(
+                f"A label of the set is above {predictions.MAX_NUMBER:g}, or infinite."
+            )
         fitted = truth.mean_and_median(self.stages.new("baseline"), self.finished)
-        mean, median = map(pa.scalar, fitted) if fitted else (None, None)
+        mean, median = [(pa.scalar(own), own) for own in fitted] if fitted else (None, None)
         return {
             "squared_error": _Metric(lambda own: (own.to_numpy() - labels) ** 2, mean),
             "absolute_error": _Metric(lambda own: np.abs(own.to_numpy() - labels), median),
@@ -171,37 +163,28 @@ class _Scorer:
     def _mean(self, x: Floats) -> float:
         return float(np.average(x, weights=self.weights))
 
-    def _is_share(self, x: Floats) -> bool:
-        return self.finished.label_kind != "number" and bool(np.isin(x, (0, 1)).all())
-
-    def _estimates(self, x: Floats, strata: Ints) -> list[Estimate]:
-        if not np.abs(x).max() < 1e140:
-            raise InputError("Some predictions are too large to be averaged. Check them.")
-        return intervals.estimates(
-            x, self.weights, self.units, strata, self.confidence, is_share=self._is_share(x)
-        )
+    def _estimates(self, x: Floats, strata: Ints, is_share: bool) -> list[Estimate]:
+        terms = (self.weights, self.units, strata, self.confidence)
+        return intervals.estimates(x, *terms, is_share=is_share)
 
     def _measure(self, metric: _Metric, models: list[Predictions]) -> Measure:
         x, *others = (metric.of(own.values) for own in models)
-        [whole], baseline, against = self._estimates(x, np.zeros(len(x), np.int64)), None, None
-        if metric.constant is not None:
-            constant = metric.constant.as_py()
+        [whole] = self._estimates(x, np.zeros(len(x), np.int64), metric.is_share)
+        baseline = against = None
+        if metric.constant:
+            constant, shown = metric.constant
             baseline = Baseline(
-                prediction=values.shown(constant)
-                if isinstance(constant, bytes)
-                else constant or 0.0,
-                value=self._mean(metric.of(pa.repeat(metric.constant, len(x)))),
+                prediction=shown, value=self._mean(metric.of(pa.repeat(constant, len(x))))
             )
         for other in others:
-            is_share = self._is_share(x) and self._is_share(other)
-            against = intervals.difference(
-                x, other, self.weights, self.units, self.confidence, is_share=is_share
-            )
+            terms = (self.weights, self.units, self.confidence)
+            against = intervals.difference(x, other, *terms, is_share=metric.is_share)
         return Measure(**dict(whole), baseline=baseline, against=against)
 
-    def _classes(self, x: Floats) -> list[ClassScore]:
+    def _classes(self, metric: _Metric, model: Predictions) -> list[ClassScore]:
         names, index = numbered(self.table["label"].combine_chunks())
-        found, rows = self._estimates(x, index.astype(np.int64)), np.bincount(index).tolist()
+        found = self._estimates(metric.of(model.values), index.astype(np.int64), metric.is_share)
+        rows = np.bincount(index).tolist()
         spelled = values.spell(pa.chunked_array([names]))
         order = pc.sort_indices(names).to_pylist()
         return [ClassScore(**dict(found[n]), label=spelled[n], rows=rows[n]) for n in order]
@@ -223,9 +206,15 @@ class _Scorer:
                 if tries.budget
                 else "Report the chosen one's test score.",
             )
+        if self.cuts_groups:
+            yield Notice(
+                code="finer_units",
+                message="--cluster-by parts rows of one group, so the interval may be too narrow.",
+                remedy="Name a column that is coarser than the groups, or leave it out.",
+            )
         if (units := int(self.units.max()) + 1) < _LEAST_UNITS:
             yield Notice(
                 code="few_units",
-                message=f"The set has only {units} independent units, so the interval is rough.",
+                message=f"With so few independent units ({units}), the interval is rough.",
                 remedy="Hold out more groups.",
             )

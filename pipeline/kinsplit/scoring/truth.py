@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kinsplit.arrays import Ints, numbered
+from kinsplit.arrays import Ints, greatest, numbered
 from kinsplit.errors import InputError, SettingsError
 from kinsplit.history.ledger import Kept
 from kinsplit.output import claim, vault
@@ -72,8 +72,9 @@ def units(finished: Finished, settings: Scoring, stages: Stages, tables: list[pa
             order.append(index)
         parts.append(pa.concat_arrays(cells).take(np.argsort(np.concatenate(order))))
     spelled = pa.concat_arrays(parts)
-    named = np.where(spelled.is_valid(), numbered(spelled)[1], -1 - groups)
-    return numbered(named)[1].astype(np.int64)
+    unit = np.where(spelled.is_valid(), numbered(spelled)[1], -1 - groups)
+    unit = np.where(unit < 0, greatest(groups, unit, groups.max() + 1)[groups], unit)
+    return numbered(unit)[1].astype(np.int64)
 
 
 def train_classes(stage: Stage, finished: Finished) -> pa.Table:

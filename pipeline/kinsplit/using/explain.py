@@ -26,9 +26,17 @@ _FILES_AT_ONCE = 8
 Cells = dict[str, Any]
 
 
-def explain(finished: Finished, name: str, other_name: str | None) -> Explanation:
+def explain(finished: Finished, row_id: object, other_id: object) -> Explanation:
+    name, other_name = _spelled(row_id), None if other_id is None else _spelled(other_id)
     with finished.reached():
         return _Explainer(finished).explain(name, other_name)
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, str | int) and not isinstance(value, bool):
+        return str(value)
+    own = values.as_bytes(values.plain(pa.array([value])))[0].as_py() or b""
+    return own.decode(errors="surrogateescape")
 
 
 def _placed(cells: Cells) -> Placed:
@@ -57,7 +65,9 @@ class _Explainer:
         row, other = _placed(found[name]), _placed(found[other_name]) if other_name else None
         is_joined = other is not None and other.group == row.group
         seeks_cause = not other and row.reason not in (None, "filtered", "bad_embedding")
-        seeks_cause &= row.group_rows <= _MOST_SEARCHED_ROWS
+        is_large, hint = row.group_rows > _MOST_SEARCHED_ROWS, ""
+        if seeks_cause and is_large:
+            seeks_cause, hint = False, " Its group is large, so name a second id to see a chain."
         if is_joined and row.group_rows > MOST_CHAINED_ROWS:
             raise InputError(
                 f"Both rows are in group {row.group}, of {row.group_rows:,} rows. A chain is "
@@ -77,7 +87,7 @@ class _Explainer:
         told = self._told(links, steps + shown)
         return Explanation(
             row=row,
-            why=reasons.why(self.finished.report, row, found[name]) + self._match(row),
+            why=reasons.why(self.finished.report, row, found[name]) + self._match(row) + hint,
             links=told[: len(steps)],
             link_count=count,
             other=other,

@@ -40,6 +40,12 @@ def why(report: Report, row: Placed, cells: Mapping[str, Any]) -> str:
         )
     elif cells.get("train_only"):
         text = "It trains because it passes --train-only, and its group is not held out."
+    elif settings["label"] and cells["label"] is None:
+        text = "It trains because it has no label, and its group is not held out."
+    elif all(
+        settings[f"{name}_where"] for name in ("validation", "test") if report.sizes[name].rows
+    ):
+        text = "It trains because no row of its group passes the condition of a held-out set."
     elif settings["time"] and row.time is None:
         text = "It trains because it has no time, and --undated train was given."
     elif settings["time"] and not settings["hold_out_old_groups"]:
@@ -52,4 +58,8 @@ def why(report: Report, row: Placed, cells: Mapping[str, Any]) -> str:
     ]
     if row.time and cutoffs:
         text += f" Its time is {row.time:%Y-%m-%d %H:%M:%S} UTC, with {' and '.join(cutoffs)}."
+    if groups.cut_giants:
+        text += (
+            " Giants were cut, so its group may be a piece: pairs between pieces are not listed."
+        )
     return text + (f" It is in fold {row.fold}." if row.fold is not None else "")

@@ -25,7 +25,7 @@ from kinsplit.reading import (
     values,
     vectors,
 )
-from kinsplit.reading.columns import Column, Input
+from kinsplit.reading.columns import Column, Derived
 from kinsplit.reading.corpus import Corpus, describe
 from kinsplit.reading.frames import Frame, View
 from kinsplit.reading.headers import Headers, read_headers
@@ -129,7 +129,7 @@ class Join(NamedTuple):
             yield manifest
             return
         for frame, rows, index in self.frames(manifest):
-            more = [frame.input(_typed(own)).take(rows) for own in self.view.columns]
+            more = [frame.in_type(own, _type_of(own)).take(rows) for own in self.view.columns]
             yield pa.table([*manifest.take(index).columns, *more], schema=schema)
 
     def vectors(self, manifest: pa.Table, most_rows: int) -> Iterator[Array]:
@@ -139,11 +139,8 @@ class Join(NamedTuple):
                 yield part.vectors.take(rows[start : start + most_rows])
 
 
-def _typed(column: Column) -> Input:
-    """Text that spells numbers is given as numbers."""
-    look = column.look
-    as_number = look.number_type if look and look.has_numbers else None
-    return Input("", column, as_number or column_types.common(column.what, column.kinds))
+def _type_of(column: Column) -> pa.DataType:
+    return column_types.common(column.what, column.kinds)
 
 
 class Source:
@@ -185,6 +182,14 @@ class Source:
             blocks += vectors.by_block(corpus, found, matrices)
         self._parts = list(map(_Part, corpus.blocks, joined, blocks or [None] * len(joined)))
         self.columns = [corpus.recipe.more[name] for name in self._names]
+        was, now = finished.state.typings, corpus.recipe.typings
+        changed = [name for name in now if was[name] != now[name]]
+        if changed and any(isinstance(own, Derived) for own in self.columns):
+            raise InputError(
+                f"--derive {changed[0]} got {was[changed[0]]} when the corpus was split, and now "
+                f"gets {now[changed[0]]}, so any row may give another value. Correct the new "
+                "values of its columns, or split again."
+            )
 
     def _placed(self, corpus: Corpus, headers: Headers) -> dict[str, int]:
         """The first position now of each shard that the split had."""
@@ -209,12 +214,12 @@ class Source:
 
     def schema(self, manifest: pa.Schema) -> pa.Schema:
         """A column that has the name of one of the manifest's gets `source_` before it."""
-        taken = {*map(folded, manifest.names)}
-        more = [
-            (f"source_{name}" if folded(name) in taken else name, _typed(column).kind)
-            for name, column in zip(self._names, self.columns, strict=True)
-        ]
-        return pa.schema([*manifest, *more])
+        schema = manifest
+        for name, column in zip(self._names, self.columns, strict=True):
+            while folded(name) in map(folded, schema.names):
+                name = f"source_{name}"
+            schema = schema.append(pa.field(name, _type_of(column)))
+        return schema
 
     def joins(self, files: Sequence[Kept]) -> list[Join]:
         size, old, names = self._finished.state.block_rows, self._old_starts, list(self._starts)

@@ -1,0 +1,33 @@
+"""`audit` and `calibrate` through a killed worker, and through a failure and a second start."""
+
+import pytest
+
+from kinsplit import inspecting
+from kinsplit.inspections import Audit, Calibration
+from tests.auditing import audits
+from tests.faults.grid import SETTINGS, TUNING
+
+
+@pytest.mark.parametrize(
+    ("command", "stage"),
+    [("audit", "seal"), ("audit", "judge"), ("audit", "publish"), ("calibrate", "compare")],
+)
+def test_the_answer_is_that_of_an_undisturbed_job(client, steps, hooks, tmp_path, command, stage):
+    settings = audits.at_random(tmp_path / "corpus", 0)[0].settings | SETTINGS
+
+    def answer(**more):
+        job = (
+            Audit(**settings, split_column="set", **more)
+            if command == "audit"
+            else Calibration(**settings, **more)
+        )
+        report = getattr(inspecting, command)(job, client, TUNING)
+        return report.model_dump(exclude={"output", "settings", "timings", "repair"})
+
+    expected = answer()
+    finished = steps.crash(lambda: answer(output=tmp_path / "out"), stage, None)
+    steps.actions[stage, None] = hooks.kill.touch
+    assert answer(output=tmp_path / "out") == expected
+    assert "rows" in finished - {*steps.stages}
+    assert not hooks.kill.exists()
+    client.wait_for_workers(2)
