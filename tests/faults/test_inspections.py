@@ -22,7 +22,8 @@ def test_the_answer_is_that_of_an_undisturbed_job(client, steps, hooks, tmp_path
             else Calibration(**settings, **more)
         )
         report = getattr(inspecting, command)(job, client, TUNING)
-        return report.model_dump(exclude={"output", "settings", "timings", "repair"})
+        of_the_output = {"output", "settings", "repair", "repair_keeps_sets"}
+        return report.model_dump(exclude={"timings", *of_the_output})
 
     expected = answer()
     finished = steps.crash(lambda: answer(output=tmp_path / "out"), stage, None)

@@ -49,14 +49,16 @@ def stored_bytes(folder):
 
 @on_both_servers
 def test_a_bucket_gives_the_same_split_within_a_count_of_requests(
-    run, proxy, corpus, bucket, assert_undisturbed
+    run, proxy, corpus, bucket, output, assert_undisturbed
 ):
     plan = run().plan
     assert_undisturbed()
     requests, size = list(proxy.requests), stored_bytes(corpus.folder)
     from_input = [own for own in requests if own.path.startswith(f"/{bucket}/in/")]
     assert sum(own.received_bytes for own in from_input) < 1.1 * plan.read_bytes < 5 * size
-    assert sum(own.sent_bytes for own in requests) < 1.25 * plan.scratch_bytes
+    # The page is no scratch, and does not grow with the corpus. It is staged, and then placed.
+    page = 2 * (output / "report.html").stat().st_size
+    assert sum(own.sent_bytes for own in requests) - page < 1.25 * plan.scratch_bytes
     assert sum(own.received_bytes for own in requests) < 20 * size
     assert plan.requests < len(requests) < 700
     assert {own.method for own in from_input} == {"GET", "HEAD"}
@@ -66,7 +68,7 @@ def test_a_bucket_gives_the_same_split_within_a_count_of_requests(
     with pytest.raises(OutputTakenError):
         run(seed=1)
     assert {own.method for own in proxy.requests} == {"GET", "HEAD"}
-    assert len(proxy.requests) < 100
+    assert len(proxy.requests) < 80
 
 
 @pytest.mark.parametrize(

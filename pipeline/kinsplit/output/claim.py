@@ -126,24 +126,28 @@ def _is_there(url: str) -> bool:
     return bool(store.stat(url) or store.files_under(url))
 
 
-def inspect(output: str, own: Claim) -> tuple[Claim | None, Findings | None]:
-    """This job's earlier claim on the folder, and its report if it finished. Writes nothing."""
-    urls = [f"{output}/{name}" for name in (REPORT, PAGE, *FOLDERS)]
-    is_file, *are_there = store.together(
-        output, partial(store.stat, output), *(partial(_is_there, url) for url in urls)
-    )
-    if is_file:
-        raise OutputTakenError(f"--output {output} is a file. Name a folder.")
-    # Asked last, since another driver may be writing: its claim comes before its files.
+def _ownership(output: str, own: Claim) -> tuple[Claim | None, Findings | None]:
     held, report = store.together(
         output, partial(read, Claim, f"{output}/{CLAIM}"), partial(result, output, own)
     )
     if held and not report:
         _check_same_job(output, held, own, is_finished=False)
-    elif not report and any(are_there):
+    return held, report
+
+
+def inspect(output: str, own: Claim) -> tuple[Claim | None, Findings | None]:
+    """This job's earlier claim on the folder, and its report if it finished. Writes nothing."""
+    if store.stat(output):
+        raise OutputTakenError(f"--output {output} is a file. Name a folder.")
+    if any(found := _ownership(output, own)):
+        return found
+    urls = [f"{output}/{name}" for name in (REPORT, PAGE, *FOLDERS)]
+    are_there = store.together(output, *(partial(_is_there, url) for url in urls))
+    # Asked again, since another driver may be writing: its claim comes before its files.
+    if any(are_there) and not any(found := _ownership(output, own)):
         url = urls[are_there.index(True)]
         raise OutputTakenError(f"{url} exists and is not this job's. Choose another --output.")
-    return held, report
+    return found
 
 
 def stake(output: str, own: Claim) -> Claim:
