@@ -40,6 +40,19 @@ def test_near_the_ends_it_errs_on_the_wide_side(correlation, accuracy):
     assert covered(40, 10, correlation, accuracy, 3000) >= 0.95
 
 
+@pytest.mark.parametrize("rows", [40, 137, 400])
+def test_single_rows_near_the_ends_are_covered_at_every_accuracy(rows):
+    """Each number of errors is a stratum, so that coverage is a binomial sum."""
+    errors, row = np.divmod(np.arange((rows + 1) * rows), rows)
+    found = intervals.estimates(
+        (row >= errors) * 1.0, np.ones(len(row)), row, errors, 0.95, is_share=True
+    )
+    low, high = np.array([one.interval for one in found]).T
+    accuracy = np.linspace(0.941, 0.9999, 300)[:, None]
+    chances = stats.binom.pmf(np.arange(rows + 1), rows, 1 - accuracy)
+    assert (chances * ((low <= accuracy) & (accuracy <= high))).sum(axis=1).min() >= 0.95
+
+
 def test_single_rows_get_wilsons_interval():
     x, zeros = (np.arange(500) < 400) * 1.0, np.zeros(500, int)
     [own] = intervals.estimates(x, np.ones(500), np.arange(500), zeros, 0.9, is_share=True)

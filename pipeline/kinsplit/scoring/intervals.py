@@ -15,8 +15,6 @@ from kinsplit.arrays import Array, Floats, Ints
 #: Below this share of errors, the effective size is drawn towards that of wholly correlated units,
 #: until about this many units have errors. Both were chosen by simulation.
 _RARE_SHARE, _TELLING_UNITS = 0.06, 20
-#: With fewer effective errors, Wilson's bound on their side is too near, so the exact one serves.
-_FEW_ERRORS = 3.5
 
 
 class _Sums(NamedTuple):
@@ -76,12 +74,13 @@ def _share_interval(own: _Sums, confidence: float) -> tuple[Floats, Floats]:
     z = z + (_t(own, confidence) - z) * estimated
     centre = (rare + z * z / (2 * n)) / (1 + z * z / n)
     half = z * np.sqrt(rare * (1 - rare) / n + z * z / (4 * n * n)) / (1 + z * z / n)
+    # Wilson's ends cover a rare share too seldom, and Clopper and Pearson's never do.
     errors = np.maximum(n * rare, 1e-9)
-    exact = betaincinv(errors, n - errors + 1, (1 - confidence) / 2)
-    low = np.clip(
-        np.where(errors < _FEW_ERRORS, np.minimum(centre - half, exact), centre - half), 0, rare
-    )
-    high, is_high = np.minimum(centre + half, 1), own.mean > 0.5
+    exact_low = betaincinv(errors, n - errors + 1, (1 - confidence) / 2)
+    exact_high = betaincinv(errors + 1, n - errors, (1 + confidence) / 2)
+    low = np.clip(centre - half, 0, np.where(exact_low < _RARE_SHARE, exact_low * (rare > 0), rare))
+    high = np.clip(centre + half, np.minimum(exact_high, _RARE_SHARE), 1)
+    is_high = own.mean > 0.5
     return np.where(is_high, 1 - high, low), np.where(is_high, 1 - low, high)
 
 
