@@ -51,6 +51,7 @@ def script(folder, text):
 
 
 @pytest.mark.usefixtures("settings")
+@pytest.mark.slow
 def test_a_run_prints_nothing_and_leaves_the_process_as_it_was(tmp_path):
     done = script(tmp_path, GUEST)
     assert (done.stdout, done.stderr) == ("[]\n", "")
@@ -58,6 +59,7 @@ def test_a_run_prints_nothing_and_leaves_the_process_as_it_was(tmp_path):
 
 
 @pytest.mark.usefixtures("settings")
+@pytest.mark.slow
 def test_a_script_without_a_guard_is_told_so(tmp_path):
     done = script(tmp_path, GUEST.replace('__name__ == "__main__"', "True"))
     assert done.stderr.splitlines()[-1].startswith("kinsplit.errors.SettingsError: ")
@@ -86,6 +88,7 @@ def test_a_failure_is_raised_and_recorded(settings, tmp_path):
 
 
 @pytest.mark.usefixtures("settings")
+@pytest.mark.slow
 def test_a_notebook_needs_no_guard(tmp_path, monkeypatch):
     for name in ("JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"):
         monkeypatch.setenv(name, str(tmp_path / "jupyter"))

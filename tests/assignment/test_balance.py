@@ -28,6 +28,7 @@ def chances(sizes, labels, need, seeds):
 
 
 @pytest.mark.parametrize("need", [Need(400, None, 1), Need(2000, 40, 1)], ids=["rows", "formula"])
+@pytest.mark.slow
 def test_a_large_group_is_as_likely_to_be_drawn_as_a_single_image(need):
     rng = np.random.default_rng(0)
     sizes = np.array([1] * 1500 + [3] * 200 + [10] * 60 + [*range(20, 60, 2)])

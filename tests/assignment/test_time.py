@@ -128,6 +128,7 @@ def test_an_excluded_row_still_ties_groups(split, tmp_path):
 
 
 @pytest.mark.parametrize("sites", [3, 40])
+@pytest.mark.slow
 def test_the_remedies_for_groups_that_last_the_whole_period_give_a_split(split, tmp_path, sites):
     site = np.arange(4000) % sites
     days = np.where(np.arange(4000) < sites, 0, np.arange(4000) / 10)

@@ -125,13 +125,8 @@ def test_the_command_guards_a_pipeline(client, corpus, tmp_path):
     assert not (tmp_path / "v1").exists()
 
 
-@pytest.mark.parametrize(
-    "how",
-    [
-        "column",
-        *(pytest.param(n, marks=pytest.mark.slow) for n in ("table", "clashing table", "time")),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["column", "table", "clashing table", "time"])
 def test_the_repair_runs_and_is_clean(client, tmp_path, how):
     corpus, split = audits.at_random(tmp_path / "it's $here", 0, 600, (0.9, 0.03, 0.03, 0.04))
     settings = {"group_by": "album", "label": "label"} | (
@@ -164,6 +159,7 @@ def repaired(client, report):
     return kinsplit.run(make_job(flags.pop("job_file"), flags), client)
 
 
+@pytest.mark.slow
 def test_the_repair_of_an_output_keeps_its_settings(client, split, tmp_path):
     row = np.random.default_rng(0).permutation(600)
     corpus = corpora.write(

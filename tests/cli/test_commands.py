@@ -80,6 +80,7 @@ def test_a_dry_run_prints_the_plan(flags):
     assert re.search(r"Reads.*Scratch.*Tasks.*objects.*Memory.*core-hours", printed, re.DOTALL)
 
 
+@pytest.mark.slow
 def test_hash_seeds_and_vectorised_sorts_do_not_change_the_manifest(flags, tmp_path):
     offered = [own["available"] for kinds in opt_func_info().values() for own in kinds.values()]
     features = set(re.sub(r"baseline\(.*?\)", "", " ".join(offered)).split())
@@ -92,6 +93,7 @@ def test_hash_seeds_and_vectorised_sorts_do_not_change_the_manifest(flags, tmp_p
     )
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_a_bar_for_each_stage(flags):
     ours, theirs = pty.openpty()
     command, environment = [*COMMAND, *map(str, flags)], os.environ | {"TERM": "xterm"}
@@ -121,6 +123,7 @@ def test_the_summary_fits_a_screen_and_keeps_escape_codes_as_text(split, tmp_pat
         assert word in text
 
 
+@pytest.mark.slow
 def test_a_bad_value_on_a_local_worker_is_one_message(tmp_path):
     (tmp_path / "t.csv").write_text("id,v\na,1\nb,x\n")
     flags = ["--metadata", tmp_path / "t.csv", "--derive", "k=v::int", "--group-by", "k"]

@@ -7,6 +7,8 @@ import pytest
 from tests import servers
 from tests.cli.commands import kinsplit
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def call(flags, tmp_path):

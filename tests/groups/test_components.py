@@ -40,6 +40,7 @@ def test_components_and_forest_equal_scipy(stage, shape, task_bytes):
     assert (rounds > 0) == (task_bytes == 20_000)
 
 
+@pytest.mark.slow
 def test_a_shuffled_path_of_a_million_nodes_takes_few_rounds(stage):
     rng = np.random.default_rng(0)
     path, order = rng.permutation(10**6), rng.permutation(10**6 - 1)

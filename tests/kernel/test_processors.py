@@ -39,6 +39,7 @@ def test_the_kernels_pass_their_tests_with_each_slower_set_of_instructions(name)
     python(features, "-m", "pytest", Path(__file__).with_name("test_kernels.py"))
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing(tmp_path):
     script = SCAN + "panels.pack(codes, 8); print(sum(panels._pack.stats.cache_misses.values()))"
     runs = [python(None, "-c", script, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]

@@ -107,6 +107,7 @@ def test_damage_is_named(output, damage, message):
         verify(str(output))
 
 
+@pytest.mark.slow
 def test_the_command_checks_a_copy_in_a_bucket(s3):
     s3.fs.mkdir("copies")
     s3.fs.put(str(FORMATS / "1"), "copies/v1", recursive=True)

@@ -27,6 +27,7 @@ def same_split(first, second):
     return all(np.array_equal(first[name], second[name]) for name in ("group", "split"))
 
 
+@pytest.mark.slow
 def test_stored_types_and_orders_give_the_same_split(split, tmp_path, corpus, vectors):
     forms = [vectors.astype("f8"), np.asfortranarray(vectors), vectors.astype(">f4"), vectors]
     for number, form in enumerate(forms):

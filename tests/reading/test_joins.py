@@ -97,7 +97,7 @@ def write_vectors(folder, ids, vectors, sizes):
     return {"embeddings": folder, "embedding_column": "emb", "embedding_id": "key"}
 
 
-@pytest.mark.parametrize("tuning", [Tuning(), corpora.TINY])
+@pytest.mark.parametrize("tuning", [Tuning(), pytest.param(corpora.TINY, marks=pytest.mark.slow)])
 def test_vectors_in_any_order_and_sharding_give_the_split_of_aligned_ones(split, tmp_path, tuning):
     rng = np.random.default_rng(0)
     vectors = corpora.with_copies(rng, 1050)

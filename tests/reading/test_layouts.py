@@ -169,7 +169,10 @@ def run_in_a_bucket(job, client, s3, bucket):
 
 @pytest.mark.parametrize(
     ("layout", "place"),
-    [*((own, "disk") for own in LAYOUTS), *((own, "s3") for own in (datacomp, img2dataset, csv))],
+    [
+        *((own, "disk") for own in LAYOUTS),
+        *(pytest.param(own, "s3", marks=pytest.mark.slow) for own in (datacomp, img2dataset, csv)),
+    ],
 )
 def test_a_layout_gives_the_true_groups(client, s3, tmp_path, monkeypatch, layout, place):
     monkeypatch.chdir(tmp_path)

@@ -126,6 +126,7 @@ def test_faulty_predictions_are_refused_and_cost_nothing(split, corpus, table, g
     assert (own.biased, [notice.code for notice in own.warnings]) == (False, ["unknown_classes"])
 
 
+@pytest.mark.slow
 def test_the_commands(split, corpus, table, guesses):
     flags = ["score", split(corpus, group_by="video", label="label").output, "--split", "test"]
     first, second = (("--predictions", table(prediction=guesses(seed))) for seed in (0, 1))

@@ -48,6 +48,7 @@ def test_pieces_are_held_out_and_only_their_neighbours_excluded(split, tmp_path,
     assert "500 rows" in result.warnings["cut_giants"]
 
 
+@pytest.mark.slow
 def test_a_piece_that_comes_to_pair_with_what_has_trained_is_retired(split, tmp_path):
     x = frames(np.random.default_rng(1))
     first = split(corpora.write(tmp_path / "a", x, track=tracks(800)), group_by="track", **CUT)

@@ -42,6 +42,7 @@ def test_many_identical_vectors_cost_one_link_each(split, tmp_path, rng, tuning)
     assert len(pq.read_table(result.output / "links")) == 20_000
 
 
+@pytest.mark.slow
 def test_a_tight_blob_larger_than_a_task_gets_its_exact_components(split, tmp_path, rng):
     blob = corpora.turned(rng, np.tile(corpora.unrelated(rng, 1, 48), (45_000, 1)), 0.99)
     x = np.concatenate([blob, corpora.with_copies(rng, 5000)]).astype(np.float16)

@@ -36,6 +36,7 @@ def test_a_set_with_its_source_columns(split, client, tmp_path):
         opened.dataset("test", "makr")
 
 
+@pytest.mark.slow
 def test_a_split_in_a_bucket_is_used_from_there(client, s3, tmp_path):
     corpora.write(tmp_path, label=np.arange(300) % 3, size=np.arange(300))
     s3.fs.mkdir("used")
