@@ -65,6 +65,7 @@ def test_a_table_names_the_split(client, corpus, tmp_path):
     ("text", "message"),
     [
         ("id,split\n0,train\n1,test\n0,test\n", "'0' is in two sets.*row 0, and .*row 2"),
+        ("id,split\n0,train\n,test\n,train\n", "row 1 has no id"),
         ("id,split\na,train\nb,test\n", "no id matches.*'0'.*'a'"),
         ("id,fold\n0,train\n", "no column 'split'.*--split-column"),
         ("id,split\n", "has no rows"),

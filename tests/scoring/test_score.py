@@ -109,7 +109,7 @@ def test_faulty_predictions_are_refused_and_cost_nothing(split, corpus, table, g
         },
         "the prediction is empty": {"prediction": [None] * 1500},
         "the score is empty, not finite": {"score": np.full(1500, np.inf)},
-        "'cat' is not a number": {"score": ["cat"] * 1500},
+        "'cat' is not a number. Write every value as a plain": {"score": ["cat"] * 1500},
         "300 of the predictions .* such as '1'.*'dog'": {"prediction": np.ones(1500, int)},
         "no class, such as 'Cat'": {"prediction": np.where(right == "cat", "Cat", right)},
         "no class, such as '0.93'": {"prediction": np.where(right == "cat", "0.93", right)},

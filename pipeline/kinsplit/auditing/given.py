@@ -214,6 +214,10 @@ def _match(
         return quoted(frames.spell_row(table.span(position, position + 1), view, (), 0)[0])
 
     if clash := min(filter(None, clashes), default=None):
+        if their_id(clash[0]) == quoted(""):
+            raise InputError(
+                f"--splits: {table.place(clash[0])} has no id. Give one, or drop the row."
+            )
         raise InputError(
             f"--splits: the id {their_id(clash[0])} is in two sets, which is a leak in itself: see "
             f"{', and '.join(map(table.place, clash))}. Keep it in one, and audit again."

@@ -133,7 +133,9 @@ def read(stages: Stages, flag: str, url: str, wanted: Wanted) -> Predictions:
         for frame in frames.frames(run, view):
             spelled.append(frame.spelled(ids))
             if are_numbers:
-                cells.append(pa.array(fitting.numbers_in(frame, column, np.arange(frame.rows))))
+                remedy = "Write every value as a plain number, such as -1319.63"
+                numbers = fitting.numbers_in(frame, column, np.arange(frame.rows), remedy)
+                cells.append(pa.array(numbers))
             else:
                 cells.append(as_class(values.as_bytes(frame.values(column)), wanted.is_boolean))
         theirs, own = values.hash128(pa.concat_arrays(spelled)), pa.concat_arrays(cells)

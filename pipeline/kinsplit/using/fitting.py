@@ -101,9 +101,9 @@ def as_numbers(cells: pa.Array | pa.ChunkedArray, *, has_commas: bool = False) -
     return numbers
 
 
-def numbers_in(frame: Frame, column: Column, rows: Ints) -> Floats:
+def numbers_in(frame: Frame, column: Column, rows: Ints, remedy: str) -> Floats:
     """Only these rows need hold numbers."""
-    with frame.naming(column, "Name such values with --missing when you split, or correct them"):
+    with frame.naming(column, remedy):
         try:
             return as_numbers(frame.cells(column).take(rows))
         except values.BadValueError as error:

@@ -152,7 +152,8 @@ def _read(task: Task, join: Join, chosen: Chosen) -> list[tuple[list[Parcel], fl
     parts = [[np.empty(0)] for _ in join.view.columns]
     for frame, rows, _ in join.frames(chosen.of(join.file)):
         for column, own in zip(join.view.columns, parts, strict=True):
-            own.append(fitting.numbers_in(frame, column, rows))
+            remedy = "Name such values with --missing when you split, or correct them"
+            own.append(fitting.numbers_in(frame, column, rows, remedy))
     found = []
     for number, numbers in enumerate(map(np.concatenate, parts)):
         finite = numbers[np.isfinite(numbers)]
