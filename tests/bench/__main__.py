@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kinsplit.kernel.target import INSTRUCTIONS
-from tests.bench import commands, corpus, kernel, process, storage
+from tests.bench import commands, corpus, coverage, kernel, process, storage
 from tests.bench.corpus import Shape
 from tests.bench.layouts import LAYOUTS
 
@@ -81,6 +81,16 @@ def compare_kernel(own):
             sketch, ours, bare, tested = kernel.rates(np.concatenate(parts), threshold)
             ratios = (f"{ours / other:.1f}" for other in (bare, tested))
             row(name, threshold, sketch, f"{ours / 1e6:,.0f}", *ratios)
+
+
+def compare_intervals():
+    table("groups", *(f"accuracy {own[0]} to {own[-1]}" for own in coverage.ACCURACIES))
+    for groups in (40, 100, 200):
+        shares = (
+            [coverage.covered(groups, *kind, one, 10_000) for kind in coverage.KINDS for one in own]
+            for own in coverage.ACCURACIES
+        )
+        row(groups, *(f"{min(own):.1%} to {max(own):.1%}" for own in shares))
 
 
 def made(folder, write):
@@ -181,12 +191,13 @@ def show(chosen, runs):
 
 
 def main():
-    names = ["kernel", *cases(1), "storage", "commands"]
+    names = ["kernel", *cases(1), "storage", "commands", "intervals"]
+    usual = [name for name in names[:-3] if not name.startswith("large")]
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
     parser.add_argument(
         "cases",
         nargs="*",
-        help=f"of {', '.join(names)}; default: all but large, storage and commands",
+        help=f"of {', '.join(names)}; default: {', '.join(usual)}",
     )
     parser.add_argument("--rows", type=int, default=10**6, help="of the plain corpus")
     parser.add_argument("--repeats", type=int, default=3)
@@ -195,11 +206,11 @@ def main():
     given = parser.parse_args()
     if unknown := set(given.cases) - set(names):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
-    wanted = given.cases or [
-        name for name in names if not name.startswith(("large", "storage", "commands"))
-    ]
+    wanted = given.cases or usual
     if "kernel" in wanted:
         compare_kernel(given.vectors)
+    if "intervals" in wanted:
+        compare_intervals()
     chosen = {name: case for name, case in cases(given.rows).items() if name in wanted}
     folder, runs = given.folder or Path(f".bench/{given.rows}"), {name: [] for name in chosen}
     if chosen or {"storage", "commands"} & {*wanted}:

@@ -6,24 +6,7 @@ from scipy import stats
 
 import kinsplit
 from kinsplit.scoring import intervals
-
-
-def covered(groups, rows, correlation, accuracy, trials=6000):
-    """Each trial is a stratum. Groups are about `rows` large, and their accuracies are beta."""
-    rng = np.random.default_rng(0)
-    sizes = rng.integers(rows - rows // 4, rows + rows // 4 + 1, trials * groups)
-    own = np.full(len(sizes), accuracy)
-    if correlation:
-        shape = max(1 / correlation - 1, 1e-3)
-        own = rng.beta(accuracy * shape, (1 - accuracy) * shape, len(sizes))
-    unit = np.repeat(np.arange(len(sizes)), sizes)
-    x = (rng.random(len(unit)) < own[unit]) * 1.0
-    found = intervals.estimates(
-        x, np.ones(len(x)), unit % groups, unit // groups, 0.95, is_share=True
-    )
-    low, high = np.array([one.interval for one in found]).T
-    assert (low < high).all()
-    return np.mean((low <= accuracy) & (accuracy <= high))
+from tests.bench.coverage import covered
 
 
 @pytest.mark.parametrize("accuracy", [0.6, 0.75, 0.9])
