@@ -192,7 +192,7 @@ def show(chosen, runs):
 
 def main():
     names = ["kernel", *cases(1), "storage", "commands", "intervals"]
-    usual = [name for name in names[:-3] if not name.startswith("large")]
+    usual = ["kernel", *(name for name in cases(1) if not name.startswith("large"))]
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
     parser.add_argument(
         "cases",
