@@ -104,3 +104,16 @@ def messy(folder, seed, rows=1600):
         roll=sometimes(rng, rng.integers(12, size=rows), 0.3),
         taken=sometimes(rng, START + rng.integers(400, size=rows) * DAY, 0.97),
     )
+
+
+def visits(folder, ids):
+    """Two rows for each patient, in keys that are not spelled in their canonical form."""
+    ids = np.array(ids)
+    number = ids % 1000 // 2
+    return write(
+        folder,
+        id=ids,
+        patient=[f"P {n}" for n in number],
+        chart=[f"{n:05}" for n in number],
+        staff=[f"['A{n}', 'B{n}']" for n in number],
+    )
