@@ -56,7 +56,7 @@ def test_the_example_job_file_is_valid():
 def test_the_manuals_links_lead_somewhere():
     links = [
         (page.parent / name, anchor)
-        for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+        for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
         for name, anchor in re.findall(r"\]\(([\w/]+\.md)#?([\w-]*)\)", page.read_text())
     ]
     assert links

@@ -33,7 +33,7 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           containers:
             - name: kinsplit
-              image: registry.example.com/kinsplit:0.1.0
+              image: registry.example.com/kinsplit:0.2.0.dev0
               command: [kinsplit, run, /etc/kinsplit/job.toml]
               args:
                 # The Job's name is new each week and the same for each attempt, as the clock is not.

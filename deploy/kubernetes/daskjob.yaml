@@ -17,7 +17,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: driver
-          image: &image registry.example.com/kinsplit:0.1.0
+          image: &image registry.example.com/kinsplit:0.2.0.dev0
           # Up to five attempts, 10 s apart. The operator sets DASK_SCHEDULER_ADDRESS.
           command: [retry, "5", "10"]
           args:

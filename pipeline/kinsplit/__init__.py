@@ -87,7 +87,8 @@ def explain(output: "Path", id: object, other_id: object = None, **settings: Any
     """Why a row is where it is or, with two ids, the chain of pairs and keys between them."""
     from kinsplit.using import explain, finished
 
-    return explain.explain(finished.Finished(output, Explaining(**settings)), id, other_id)
+    own = Explaining(**settings)
+    return explain.explain(finished.Finished(output, own), own.vault, id, other_id)
 
 
 def size(**settings: Any) -> "Needed":

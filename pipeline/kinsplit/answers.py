@@ -13,8 +13,9 @@ class Placed(Section):
     reason: str | None
     group: int
     group_rows: int
-    shard: str
-    row: int
+    #: Null if a vault hides them.
+    shard: str | None
+    row: int | None
     label: str | None = None
     time: datetime | None = None
     fold: int | None = None

@@ -53,7 +53,9 @@ def attempt(
             )
             if commit is None:
                 versions.write(versions_url, (own.file for own in claim.listing.shards))
-                runner = Runner(client, budget, run, work, watch, background)
+                # Work on shards without a version holds for no other attempt.
+                salt = uuid.uuid4().hex if claim.listing.unversioned else ""
+                runner = Runner(client, budget, run, work, watch, background, salt)
                 runner.done("plan", planned.started)
                 report, files = _reported(runner, _with_text_read(runner, planned), size, command)
                 commit = commits.propose(job.output, claim, report, files)

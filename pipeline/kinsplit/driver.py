@@ -30,8 +30,9 @@ from kinsplit.output import claim as claims
 from kinsplit.output import commit as commits
 from kinsplit.output.claim import Claim
 from kinsplit.output.files import PENDING, SUCCESS
-from kinsplit.planning import Planned, with_absolute_urls
+from kinsplit.planning import Planned, default_work, with_absolute_urls
 from kinsplit.reading.corpus import describe
+from kinsplit.reading.folders import refuse_lost_shards
 from kinsplit.reading.headers import read_headers
 from kinsplit.reading.listing import list_corpus
 from kinsplit.reading.others import describe_others
@@ -75,9 +76,12 @@ def perform(
         own = claims.new_claim(job, claims.with_deleted_previous(job, listing))
         outcome.fingerprint = own.fingerprint
         held, report = claims.inspect(job.output, own)
+        if report or (held and listing.unversioned and commits.find(job.output)):
+            claims.check_known_to_be_same(job.output, listing)
         if report and not job.dry_run:
             tell("already_done", f"plan: {job.output} already holds this job's result")
         else:
+            refuse_lost_shards(strays)
             claim = held or own
             outcome.fingerprint = claim.fingerprint
             headers = read_headers(job, claim.listing)
@@ -108,8 +112,9 @@ def perform(
 
 def _own_folders(job: Job) -> list[str]:
     """The folders to remove if the run leaves them empty, the outermost first."""
-    local = [url for url in (job.output, str(job.work)) if not access.protocol(url)]
-    new = [url for url in local if url == f"{job.output}.work" or not store.exists(url)]
+    local = [url for url in (job.output, job.vault, job.work) if url and not access.protocol(url)]
+    usual = default_work(job.output, job.vault)
+    new = [url for url in local if url == usual or not store.exists(url)]
     return [*new, f"{job.output}/{PENDING}"]
 
 

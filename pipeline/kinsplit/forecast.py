@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from kinsplit.assignment import sizing
 from kinsplit.errors import SettingsError
-from kinsplit.groups import components
+from kinsplit.groups import components, row_order
 from kinsplit.job import Job
 from kinsplit.reading import matching, unpacking
 from kinsplit.reading.corpus import Corpus, Embeddings
@@ -65,6 +65,8 @@ _TEXT_BYTE, _UNPACKED_VALUE = 20e-9, 12e-9
 _MULTIPLIED_VALUE, _DECOMPOSED_VALUE = 0.02e-9, 0.3e-9
 #: Below a threshold of 0.9, each step of this size doubles the cost of a comparison.
 _DOUBLING_THRESHOLD = 0.07
+#: Seconds to weigh the row order of one shard.
+_WINDOW = 0.01
 
 
 class Step(NamedTuple):
@@ -86,6 +88,7 @@ def plan(job: Job, corpus: Corpus, size: Size, tuning: Tuning, others: Others) -
     """Raises if the held-out sizes, the seal's cost or the workers' memory rule the job out."""
     result = Forecast(job, corpus, size.budget(tuning), tuning, others).plan()
     cost.check(job, result.held_out_rows, corpus.rows)
+    cost.check_folds(job, corpus.rows)
     if (needed := _uncut_bytes(corpus, tuning)) > size.free_bytes:
         raise SettingsError(
             f"This corpus needs about {(IDLE_WORKER_BYTES + needed) >> 20:,} MiB for each "
@@ -125,7 +128,7 @@ class Forecast:
         held_out = min(rows, sum(need.target(1, 1) for need in needs))
         sealed = sum(need.target(1, _DESIGN_EFFECT) for need in needs) * job.has_vectors
         sealed = min(sealed, self.tuning.seal_sample_rows) if job.seal == "sample" else sealed
-        sealed = rows if cost.covers_folds(job, rows) else sealed
+        sealed += round(cost.fold_share(job, rows, self.tuning.seal_sample_rows) * (rows - sealed))
         keyed = _KEYED_SHARE * rows * len(job.group_by)
         links = min(rows, keyed / 2 + _PAIR_LINKS_PER_ROW * rows * job.has_vectors)
         vectors = Vectors([], corpus.width, corpus.vector_dtype)
@@ -146,6 +149,11 @@ class Forecast:
         if keyed:
             self._on_blocks("keys/within", 2, 1, 0.05e-6)
             self._by_hash("keys/across", keyed)
+        if corpus.embeddings and corpus.embeddings.matrices and (keyed or job.class_columns):
+            shards = len(corpus.shards)
+            share = min(1, shards * row_order.window_rows(shards) / rows)
+            self._add("pairing/weigh", min(shards, self._blocks), 0, 2, 0, shards * _WINDOW)
+            self._reads_input(shards, share * self._vector_bytes)
         fitted, comparisons = self._search(vectors) if job.has_vectors else (None, 0)
         for pairs in self.others.pairs:
             self._by_hash("pairs/meet", rows + 2 * pairs.table.rows)
@@ -163,6 +171,8 @@ class Forecast:
             for _ in range(1 + (4 if job.time else 2) * len(needs)):
                 self._fold("assign/survey", 3, 0.1e-6)
             if fitted:
+                if not turn or cost.may_be_refused(job, rows):
+                    self._fold("outlook/count", 3, 0.1e-6)
                 self._seal(vectors, fitted, _RESEALED_ROWS if turn else max(1, sealed))
         self._publish(keyed, links)
 

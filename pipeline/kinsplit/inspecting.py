@@ -47,6 +47,10 @@ def settings_of(output: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     finished = Finished(output, reading)
     names = [name for name, own in Audit.names().items() if Audit.describe(own)["changes_answer"]]
     stated = finished.stated(*names)
+    if finished.report.settings["vault"] and not given.get("label"):
+        # The audit's report and its leaking rows would show the labels that the vault hides.
+        hidden = ("label", "label_type", "keep_na_labels", "stratify_by", "image_column")
+        stated = {name: value for name, value in stated.items() if name not in hidden}
     if given.get("id"):
         stated.pop("positional_ids", None)
     return stated | {"splits": finished.url, **given}

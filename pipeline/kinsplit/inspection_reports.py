@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-from kinsplit.report import Balance, Findings, Report, Section, Size, Step
+from pydantic import Field
+
+from kinsplit.report import Balance, Coverage, Findings, Report, Section, Size, Step
 
 
 class Leaks(Section):
@@ -38,6 +40,9 @@ class AuditReport(Findings):
     verdict: str
     seal: Literal["exact", "sample", "none"]
     leaks: dict[str, Leaks]
+    #: Of each set: the rows that each signal covers, and the ids of `--splits` that no row has.
+    coverage: dict[str, Coverage] = Field(default_factory=dict)
+    unknown_ids: dict[str, int] = Field(default_factory=dict)
     #: `excluded` has the rows that are in no set.
     sizes: dict[str, Size]
     #: For each set, the rows that pair with another of its own.

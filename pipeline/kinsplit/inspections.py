@@ -11,7 +11,8 @@ from kinsplit.settings import about
 #: How a corpus is read, and what ties its rows.
 CORPUS = (
     *(name for name in Job.model_fields if Job.describe(name)["topic"] in ("Input", "Columns")),
-    *("threshold", "group_by", "pairs", "pair_columns", "label", "label_type", "image_column"),
+    *("threshold", "group_by", "exact_keys", "pairs", "pair_columns"),
+    *("label", "label_type", "keep_na_labels", "image_column"),
 )
 _RUNNING = (
     *(name for name in Job.model_fields if Job.describe(name)["topic"] == "Cluster"),
@@ -39,6 +40,7 @@ class Audit(Inspection):
     command = "audit"
     borrowed = (
         *("search_recall", "seal", "stratify_by", "time", "time_format", "time_zone"),
+        "trust_times",
         *("expected_accuracy", "metric_sd", "confidence", "group_correlation"),
     )
 
@@ -53,6 +55,11 @@ class Audit(Inspection):
         Field(ge=0, le=1),
         about("Split", "SHARE", "The share of a held-out set that may leak. Default: none."),
     ] = 0
+    max_unchecked_share: Annotated[
+        float,
+        Field(ge=0, le=1),
+        about("Split", "SHARE", "The share of a set that may be unknown or have nothing to check."),
+    ] = 0.05
 
     @property
     def set_column(self) -> str:

@@ -37,6 +37,7 @@ from kinsplit.settings import Settings, about, flag
 _NEEDS = {
     "embedding_id": ("embeddings", "embedding_column"),
     "label_type": ("label",),
+    "keep_na_labels": ("label",),
     "min_per_class": ("label",),
     "vault": ("label",),
     "join": ("join_on",),
@@ -44,6 +45,8 @@ _NEEDS = {
     "pair_columns": ("pairs",),
     "reference_metadata": ("group_by",),
     "roll_forward": ("previous", "time"),
+    "fold_seal": ("folds",),
+    "trust_row_order": ("embeddings",),
 }
 #: Settings that cannot go together, and why if that is not plain.
 _CONFLICTS = {
@@ -73,6 +76,7 @@ _NEEDS_TIME = (
     "hold_out_old_groups",
     "undated",
     "time_format",
+    "trust_times",
 )
 
 
@@ -98,6 +102,9 @@ class Job(Settings):
     id: Annotated[Name, about("Input", "COLUMN", "The column of unique ids.")] = "id"
     positional_ids: Annotated[
         bool, about("Input", "", "Use shard name and row number as the id.")
+    ] = False
+    trust_row_order: Annotated[
+        bool, about("Input", "", "Pair vectors by position even where labels or keys disagree.")
     ] = False
     encoding: Annotated[
         Encoding, about("Input", "NAME", "The encoding of CSV and JSON Lines files.")
@@ -126,8 +133,12 @@ class Job(Settings):
         about("Groups", "COSINE", "The least cosine of a pair. Required with embeddings."),
     ] = None
     group_by: Annotated[
-        Keys, about("Groups", "KEY", "A column, or several joined by +, whose values tie rows.")
+        Keys,
+        about("Groups", "KEY", "A column of values or lists that tie rows, or several with +."),
     ] = ()
+    exact_keys: Annotated[
+        bool, about("Groups", "", "Compare values as written: P7 is not p7, nor 007 7.")
+    ] = False
     pairs: Annotated[
         Urls, about("Groups", "TABLE", "Known pairs: each row has the ids of two rows to tie.")
     ] = ()
@@ -143,7 +154,10 @@ class Job(Settings):
         Literal["exact", "exact-any-cost", "sample"],
         about("Groups", "", "Which held-out rows are compared with the whole corpus."),
     ] = "exact"
-
+    fold_seal: Annotated[
+        Literal["exact", "sample"],
+        about("Groups", "", "The same for the rows of the folds. --seal sample implies sample."),
+    ] = "exact"
     giant_groups: Annotated[
         Literal["train", "cut"],
         about("Groups", "", "Keep giant groups in train, or hold out pieces of them."),
@@ -156,6 +170,9 @@ class Job(Settings):
         Literal["auto", "class", "number"],
         about("Classes", "", "Numbers are balanced in quantile bins. Floats are numbers."),
     ] = "auto"
+    keep_na_labels: Annotated[
+        bool, about("Classes", "", "Take NA, NULL and their like as classes, not as no label.")
+    ] = False
     stratify_by: Annotated[
         Names, about("Classes", "COLUMN", "A column to balance. Default: the label.")
     ] = ()
@@ -229,6 +246,9 @@ class Job(Settings):
     time_zone: Annotated[
         Zone, about("Time", "ZONE", "The zone of times without one, such as Europe/Paris.")
     ] = "UTC"
+    trust_times: Annotated[
+        bool, about("Time", "", "Keep times in the future and on cameras' reset dates.")
+    ] = False
     validation_from: Annotated[
         Moment | None, about("Time", "TIME", "The start of validation. Default: automatic.")
     ] = None
@@ -268,12 +288,12 @@ class Job(Settings):
         about(
             "Output",
             "URL",
-            "Scratch that all workers reach. Default: OUTPUT.work",
+            "Scratch that all workers reach. Default: OUTPUT.work, or VAULT/_work",
             changes_answer=False,
         ),
     ] = None
     vault: Annotated[
-        Url | None, about("Output", "URL", "A folder for the test labels, which the output lacks.")
+        Url | None, about("Output", "URL", "A private folder for the test rows' labels and places.")
     ] = None
     test_budget: Annotated[
         int | None,
@@ -294,7 +314,12 @@ class Job(Settings):
     ] = 0.25
     strict: Annotated[
         bool,
-        about("Output", "", "Fail where size or balance is not met.", changes_answer=False),
+        about(
+            "Output",
+            "",
+            "Fail where size, balance or the leak check falls short.",
+            changes_answer=False,
+        ),
     ] = False
     dry_run: Annotated[
         bool,
@@ -476,7 +501,13 @@ class Job(Settings):
                 "are near-duplicates. It depends on the embedding model: run `kinsplit calibrate` "
                 "on the same input to see what each value would do."
             )
-        for name in ("threshold", "search_recall", "reference_embeddings", "giant_groups"):
+        for name in (
+            "threshold",
+            "search_recall",
+            "reference_embeddings",
+            "giant_groups",
+            "fold_seal",
+        ):
             if self.is_set(name) and not self.has_vectors:
                 raise ValueError(f"{flag(name)} needs --embeddings or --embedding-column.")
         for name, others in _NEEDS.items():

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from kinsplit.errors import InputError
+from kinsplit.groups import row_order
 from kinsplit.groups.keys import Keyed, link_keys
 from kinsplit.groups.known import Known, link_known
 from kinsplit.groups.lookup import Naming
@@ -84,7 +85,10 @@ class Linker:
         )
         made = digest(listing.joins, job.join_on, job.derive, job.where, job.missing, job.time_zone)
         self.key = digest(shards, made, job.id, job.positional_ids, job.label, job.class_columns)
-        self.key = digest(self.key, job.time, job.time_format, job.group_by)
+        self.key = digest(self.key, job.time, job.time_format, job.group_by, job.exact_keys)
+        stored = self.planned.previous.state.key_forms if self.planned.previous else []
+        self.alias_forms = [form for form in stored if form != self.corpus.recipe.key_form]
+        self.key = digest(self.key, self.alias_forms, job.keep_na_labels, job.trust_times)
         self.key = digest(self.key, job.label_type, job.conditions, job.more_columns)
         # The search outlives a change of keys, labels, times or filter.
         column = self.corpus.embeddings and self.corpus.embeddings.column
@@ -168,8 +172,13 @@ class Linker:
             for url, side, own in zip(job.join, corpus.sides, joins, strict=True)
         ]
         joined = sides.files_by_block(corpus, joins)
-        read = run("rows", key, read_rows, job, corpus, joined)
-        keyed = Keyed([], [], [])
+        read = run("rows", key, read_rows, job, corpus, joined, self.alias_forms)
+        self.inputs |= {
+            "na_labels": read.na_labels,
+            "wrong_times": read.doubts.undated_rows,
+            "multi_hot": [job.class_columns[number] for number in read.multi_hot],
+        }
+        keyed = Keyed()
         if job.group_by:
             keyed = run("keys", key, link_keys, read.blocks, corpus.rows)
         self.links += keyed.links
@@ -211,7 +220,16 @@ class Linker:
                 "vectors", self.embedded, unpacking.unpack, self.corpus, self.rows[1]
             )
         self.inputs["unused_vectors"] = unpacked.unused_vectors
-        return vectors.by_block(self.corpus, embeddings, unpacked.matrices)
+        blocks = vectors.by_block(self.corpus, embeddings, unpacked.matrices)
+        if embeddings.matrices:
+            arguments = (self.corpus, self.rows[0], blocks)
+            order = self.runner.run(
+                "pairing", (self.key, self.embedded), row_order.check, *arguments
+            )
+            if not self.job.trust_row_order:
+                row_order.refuse_disagreement(self.corpus, order)
+            self.inputs["row_order"] = order
+        return blocks
 
     def _search(
         self, files: list[RowFiles], blocks: list[Vectors], recalled: Recalled | None
@@ -260,14 +278,11 @@ class Linker:
             found.append(Compared(own.what, own.table, matched))
         for what, table, keys in others.tables:
             self.key = digest(self.key, what, self.listing.others[what])
-            matched, alike = (
-                run("references", (self.key, how), finding.by_values, table, keys, how, sources)
-                for how in (Naming(job.group_by), Naming(job.group_by, is_loose=True))
-            )
+            arguments = (table, keys, self.corpus.recipe.key_form, Naming(job.group_by), sources)
+            matched = run("references", self.key, finding.by_values, *arguments)
             if not matched.keys:
                 raise InputError(f"{what} has no value of any key, so nothing would be kept out.")
-            more = max(0, alike.matched_rows - matched.matched_rows)
-            found.append(Compared(what, table, matched, more))
+            found.append(Compared(what, table, matched))
         return found
 
 

@@ -11,6 +11,7 @@ from kinsplit.output import figures, input_notices
 from kinsplit.output.claim import Claim
 from kinsplit.output.files import PENDING
 from kinsplit.reading.corpus import Corpus
+from kinsplit.reading.folders import Stray
 from kinsplit.reading.headers import Headers
 from kinsplit.reading.listing import absolute
 from kinsplit.reading.others import Others
@@ -25,6 +26,11 @@ from kinsplit.tuning import Tuning
 _INPUTS = ("metadata", "embeddings", "join", "pairs", "reference_embeddings", "reference_metadata")
 
 
+def default_work(output: str, vault: str | None) -> str:
+    """The scratch holds every label, so it belongs with the vault if there is one."""
+    return f"{vault}/_work" if vault else f"{output}.work"
+
+
 def with_absolute_urls(job: Job) -> Job:
     inputs: dict[str, Any] = {name: getattr(job, name) for name in _INPUTS}
     urls = [url.removeprefix("@") for own in inputs.values() for url in own]
@@ -33,19 +39,19 @@ def with_absolute_urls(job: Job) -> Job:
         [*urls, job.output, job.work or "", job.previous or "", job.vault or ""]
     )
     output = store.absolute(job.output)
-    work = store.absolute(job.work) if job.work else f"{output}.work"
+    vault = job.vault and store.absolute(job.vault)
+    previous = job.previous and store.absolute(job.previous)
+    if vault and any(f"{vault}/".startswith(f"{own}/") for own in (output, previous) if own):
+        raise SettingsError("--vault must be outside --output and --previous, which get published.")
+    work = store.absolute(job.work) if job.work else default_work(output, vault)
     if f"{work}/".startswith(f"{output}/"):
         raise SettingsError("--work must be outside --output, which is kept for the result.")
     if not job.work and access.protocol(output) and output.count("/") == 2:
         raise SettingsError(f"--output {output} is a whole bucket. Name a folder in it.")
     inputs = {name: tuple(map(absolute, own)) for name, own in inputs.items()}
     inputs |= {flag[2:]: absolute(url) for flag, url in job.more_tables}
-    previous = job.previous and store.absolute(job.previous)
     if previous == output:
         raise SettingsError("--previous is never changed, so --output must be a new folder.")
-    vault = job.vault and store.absolute(job.vault)
-    if vault and any(f"{vault}/".startswith(f"{own}/") for own in (output, previous) if own):
-        raise SettingsError("--vault must be outside --output and --previous, which get published.")
     folders = {"output": output, "work": work, "previous": previous, "vault": vault}
     return job.model_copy(update=folders | inputs)
 
@@ -62,7 +68,7 @@ class Planned:
     corpus: Corpus
     others: Others
     previous: Previous | None
-    strays: list[str]
+    strays: list[Stray]
     #: By `time.perf_counter`.
     started: float
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Section(BaseModel):
@@ -28,6 +28,15 @@ class KnownPairs(Section):
     unknown_ids: int
 
 
+class RowOrder(Section):
+    """Whether the labels and keys of shards agree with vectors that are paired by position."""
+
+    shards: int
+    agreeing: int
+    #: The other shards say too little, either way.
+    disagreeing: list[str]
+
+
 class Inputs(Section):
     rows: int
     #: A dry run reads only the start of large text shards.
@@ -37,8 +46,14 @@ class Inputs(Section):
     dimensions: int
     #: Of the vectors that were joined on the id, those whose id no row has.
     unused_vectors: int | None = None
+    row_order: RowOrder | None = None
     joins: list[SideTable] = []
     pairs: list[KnownPairs] = []
+    #: The rows that are unlabelled for a label such as NA, and undated for a wrong clock's time.
+    na_labels: int = 0
+    wrong_times: int = 0
+    #: The class columns whose lists are flags. Their classes are the places, from 0.
+    multi_hot: list[str] = []
 
 
 class Plan(Section):
@@ -112,6 +127,8 @@ class Balance(Section):
 
     kind: Literal["class", "list", "number"] = "class"
     stratified: bool
+    #: Whether the classes are groups, so that a held-out class is one that train has never seen.
+    holds_out_classes: bool = False
     #: For each drawn set, the classes with fewer rows than `--min-per-class`.
     below_minimum: dict[str, int] = {}
     class_count: int
@@ -122,7 +139,7 @@ class Balance(Section):
     missing_examples: dict[str, list[str | None]]
     single_group_classes: int
     single_group_examples: list[str | None]
-    #: Classes that differ from a commoner one only in letter case or spaces, with that one.
+    #: Classes that differ from a commoner one only in their spelling, with that one.
     alike_classes: int
     alike_examples: list[tuple[str, str]]
     #: The commonest classes.
@@ -156,8 +173,6 @@ class Reference(Section):
     bad_vectors: int = 0
     #: The keys that it was matched on.
     keys: list[str] = []
-    #: Rows that are not matched, but whose value differs from one only in letter case or spaces.
-    alike_rows: int = 0
 
 
 class Change(Section):
@@ -212,6 +227,16 @@ class Scoring(Section):
     test_budget: int
 
 
+class Coverage(Section):
+    """The rows of one set that each signal could tie to others."""
+
+    rows: int
+    with_vector: int
+    with_key: dict[str, int]
+    #: Those with no usable vector, no key's value and no known pair.
+    unchecked: int
+
+
 class Guarantee(Section):
     statement: str
     seal: Literal["exact", "sample", "none"]
@@ -224,6 +249,10 @@ class Guarantee(Section):
     folds_sealed: bool | None = None
     #: With a sampled seal, the upper confidence bound on the share of held-out rows that leak.
     leaking_share_bound: float | None
+    #: The same for the rows of the folds, if only a sample of those was sealed.
+    fold_leaking_share_bound: float | None = None
+    #: Of each held-out set, and of `folds`.
+    coverage: dict[str, Coverage] = {}
 
 
 class Notice(Section):

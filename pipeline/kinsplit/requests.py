@@ -59,6 +59,9 @@ class Reading(Settings):
 class Explaining(Reading):
     command = "explain"
 
+    vault: Annotated[
+        Url | None, about("Output", "URL", "The vault, for the rows that it hides.")
+    ] = None
     as_json: bool = like(Job, "as_json")
 
 
@@ -144,6 +147,9 @@ class Exporting(Opening):
         bool,
         about("Export", "", "Escape the CSV's text, so that a spreadsheet leaves it as it is."),
     ] = False
+    verbatim: Annotated[
+        bool, about("Export", "", "Write the CSV's text as it is, even what looks like a formula.")
+    ] = False
     as_json: bool = like(Job, "as_json")
 
     @model_validator(mode="after")
@@ -152,7 +158,10 @@ class Exporting(Opening):
             "columns": ("csv", "huggingface"),
             "key": ("datacomp", "webdataset"),
             "spreadsheet": ("csv",),
+            "verbatim": ("csv",),
         }
+        if self.spreadsheet and self.verbatim:
+            raise ValueError("--spreadsheet and --verbatim conflict. Leave one out.")
         for name, formats in serves.items():
             if self.is_set(name) and self.format not in formats:
                 raise ValueError(f"--{name} needs --format {' or '.join(formats)}.")

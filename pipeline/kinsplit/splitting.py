@@ -3,15 +3,29 @@
 from functools import partial
 from typing import Any
 
+from kinsplit.assignment.outlook import Outlook
+from kinsplit.assignment.rules import Assignment
 from kinsplit.attempts import Command
 from kinsplit.errors import UnsplittableError
+from kinsplit.groups.members import Grouped
 from kinsplit.history.bridges import name_bridges
 from kinsplit.history.figures import continuation, published_before, scoring
 from kinsplit.history.previous import continued
 from kinsplit.history.remember import remember
 from kinsplit.linking import Gathered, Linker
-from kinsplit.output import examples, figures, manifest, notices, overview, vault
+from kinsplit.output import (
+    acceptance,
+    examples,
+    figures,
+    manifest,
+    notices,
+    overview,
+    telling_ids,
+    vault,
+    verdict,
+)
 from kinsplit.output.files import Staged
+from kinsplit.output.manifest import Private
 from kinsplit.output.stage import Published, publish
 from kinsplit.planning import Planned
 from kinsplit.references import listing as matches
@@ -25,31 +39,41 @@ def _split(runner: Runner, planned: Planned, plan: Report) -> tuple[Report, list
     job, tuning, corpus, claim = planned.job, planned.tuning, planned.corpus, planned.claim
     gathered = Linker(runner, planned).link()
     linked, inputs, about_rows = gathered.linked, gathered.inputs, gathered.notices
+
+    def vet(blocks: list[Grouped], assignment: Assignment, ahead: Outlook | None) -> None:
+        if job.vault:
+            runner.run("ids", (linked.key, job.answer_settings()), telling_ids.check, job, blocks)
+        if ahead:
+            warned = plan.model_copy(update={"warnings": about_rows})
+            acceptance.foresee(job, warned, assignment.picks, ahead)
+
     try:
-        sealed = rounds.split(runner, job, tuning, linked, continued(job, planned.previous))
+        sealed = rounds.split(runner, job, tuning, linked, continued(job, planned.previous), vet)
     except UnsplittableError as error:
         # A placeholder key or a wrong clock may be the cause.
-        causes = (f"Also: {own.message} {own.remedy}" for own in about_rows)
+        causes = (
+            f"Also: {own.message} {own.remedy}"
+            for own in about_rows
+            if own.message not in str(error)
+        )
         raise UnsplittableError("\n".join([str(error), *causes])) from None
     published = runner.run("publish", claim.token, publish, job, corpus, sealed, job.output)
-    files, additions, fingerprints = _publish_more(runner, planned, gathered, sealed, published)
+    files, private, additions, fingerprints = _publish_more(
+        runner, planned, gathered, sealed, published
+    )
     additions |= _views(runner, planned, gathered, sealed, published)
     sections = figures.results(job, linked.fit, sealed, published, fingerprints) | additions
     report = plan.model_copy(update=sections | {"inputs": plan.inputs.model_copy(update=inputs)})
+    guarantee = verdict.guarantee(job, report, sealed, published.coverage)
+    report = report.model_copy(update={"guarantee": guarantee})
     places = map(corpus.locate, published.bad_positions)
     bad_rows = [f"{shard.name}, row {row}" for shard, row in places]
     warnings = [*about_rows, *notices.notices(job, report, sealed.assignment.picks, bad_rows)]
     warnings += published_before(job, planned.previous)
     report = report.model_copy(update={"warnings": warnings})
-    notices.enforce(job, report)
+    acceptance.enforce(job, report)
     if job.vault:
-        arguments = (
-            job.vault,
-            claim.fingerprint,
-            sealed.blocks,
-            sealed.assignment,
-            published.extras,
-        )
+        arguments = (job.vault, claim.fingerprint, published.private + private)
         runner.run("publish", (claim.token, "vault"), vault.write, *arguments)
     return report, published.files + files
 
@@ -73,8 +97,8 @@ def _views(
 
 def _publish_more(
     runner: Runner, planned: Planned, gathered: Gathered, sealed: Sealed, published: Published
-) -> tuple[list[Staged], dict[str, Any], dict[str, str]]:
-    """The history and the matches, their sections of the report, and the sets' fingerprints."""
+) -> tuple[list[Staged], list[Private], dict[str, Any], dict[str, str]]:
+    """The files of the history and the matches, their sections, and the sets' fingerprints."""
     job, corpus, token, previous = (
         planned.job,
         planned.corpus,
@@ -82,14 +106,17 @@ def _publish_more(
         planned.previous,
     )
     arguments: tuple[Any, ...] = (job, corpus, planned.claim.listing, sealed, gathered.chain)
+    arguments += (published.hidden_rows,)
     remembered = runner.run("publish", (token, "history"), remember, *arguments)
-    files = remembered.files
+    files, private = remembered.files, list[Private]()
     sections: dict[str, Any] = {
         "references": [own.figures(job.group_by) for own in gathered.references]
     }
     if gathered.references:
-        arguments = (job.output, job.group_by, corpus, gathered.linked.sources, gathered.references)
-        files = files + runner.run("publish", (token, "matches"), matches.write, *arguments)
+        place = partial(manifest.placed, sealed.assignment, bool(job.vault))
+        arguments = (job.output, job.group_by, corpus, sealed.blocks, gathered.references, place)
+        matched, private = runner.run("publish", (token, "matches"), matches.write, *arguments)
+        files = files + matched
     if previous and gathered.recalled:
         bridges = []
         if remembered.changes["bridged"]:
@@ -98,7 +125,7 @@ def _publish_more(
             job, previous, gathered.recalled, published, remembered, bridges
         )
     sections["scoring"] = scoring(job, planned.claim.fingerprint, previous, remembered.fingerprints)
-    return files, sections, remembered.fingerprints
+    return files, private, sections, remembered.fingerprints
 
 
-RUN = Command(_split, notices.enforce)
+RUN = Command(_split, acceptance.enforce)

@@ -1,5 +1,7 @@
 """Cross-validation folds, against scikit-learn."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -7,7 +9,7 @@ from sklearn.dummy import DummyClassifier
 from sklearn.model_selection import StratifiedGroupKFold, cross_val_score
 
 import kinsplit
-from kinsplit import InputError
+from kinsplit import InputError, SettingsError
 from kinsplit.seal import cost
 from kinsplit.tuning import Tuning
 from tests import corpora, reference
@@ -55,9 +57,16 @@ def test_the_seal_covers_the_folds_where_that_is_affordable(split, tmp_path, mon
 
     monkeypatch.setattr(cost, "MAX_HELD_OUT_ROWS", 500)
     monkeypatch.setattr(cost, "MAX_COMPARISONS", 1)
-    guarantee = split(corpus, poor, folds=4).check().report.guarantee
-    assert guarantee.folds_sealed is False
-    assert "does not cover the folds" in guarantee.statement
+    for more in ({}, {"dry_run": True}):
+        with pytest.raises(SettingsError, match=r"all 900 rows.*--fold-seal sample"):
+            split(corpus, poor, folds=4, **more)
+    result = split(corpus, replace(poor, seal_sample_rows=250), folds=4, fold_seal="sample").check()
+    guarantee, train = result.report.guarantee, result.rows("train")
+    assert (guarantee.seal, guarantee.folds_sealed) == ("exact", False)
+    assert "sampled rows of the folds" in guarantee.statement
+    a, b = result.edges.T
+    leaking = np.unique(a[(result["group"][a] != result["group"][b]) & train[a]])
+    assert 0 < len(leaking) / train.sum() <= guarantee.fold_leaking_share_bound < 0.6
 
 
 def test_cv_gives_indices_into_ids_in_any_order(split, tmp_path):

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 from scipy import stats
 
+import kinsplit
 from kinsplit import InputError, Job, SettingsError
 from kinsplit.assignment import sizing
 from kinsplit.reading import classes
@@ -56,16 +57,76 @@ def test_lists_give_one_split_from_parquet_json_lines_and_an_expression(split, t
 
 
 def test_columns_that_hold_no_labels_or_no_numbers(split, tmp_path):
-    columns = {"hot": [[0.0, 1.0]] * 40, "flags": [[0, 1]] * 40, "word": ["a"] * 40}
+    columns = {"soft": [[0.1, 0.9]] * 40, "flags": [[0, 1]] * 40, "word": ["a"] * 40}
     corpus = corpora.write(tmp_path, **columns, spans=[[timedelta(1)]] * 40)
-    for name in ("hot", "spans"):
-        with pytest.raises(InputError, match="no list of labels"):
+    for name in ("soft", "spans"):
+        with pytest.raises(InputError, match="holds lists of"):
             split(corpus, label=name)
     with pytest.raises(InputError, match="holds string, and --label-type is number"):
         split(corpus, label="word", label_type="number")
     with pytest.raises(SettingsError, match="--min-per-class needs one class a row"):
         split(corpus, label="flags", min_per_class=2)
-    assert "flag_lists" in split(corpus, label="flags").warnings
+
+
+def test_multi_hot_lists_split_as_lists_of_their_places_do(split, tmp_path):
+    flags = np.random.default_rng(0).random((600, 6)) < np.geomspace(0.5, 0.03, 6)
+    columns = {kind.__name__: flags.astype(kind).tolist() for kind in (int, bool, float)}
+    corpus = corpora.write(tmp_path, places=[np.flatnonzero(row) for row in flags], **columns)
+    lines = (f"{n},{row}\n" for n, row in enumerate(flags.astype(int)))
+    (path := tmp_path / "rows.csv").write_text("id,int\n" + "".join(lines))
+    blocks = Tuning(block_rows=250)
+    expected = split(corpus, blocks, label="places")
+    for name, cells in columns.items():
+        result = split(corpus, blocks, label=name)
+        assert result.manifest["label"].to_pylist() == cells
+        assert result["split"].tolist() == expected["split"].tolist()
+    assert kinsplit.stats(result.output).classes == kinsplit.stats(expected.output).classes
+    as_text = split(corpus, blocks, metadata=path, label="int").report
+    assert (as_text.inputs.multi_hot, as_text.sizes) == (["int"], expected.report.sizes)
+
+
+def test_a_block_of_labels_that_look_like_flags_is_read_again(split, tmp_path):
+    corpus = corpora.write(tmp_path, tags=[[1, 1]] * 50 + [[2, 1]] * 50)
+    report = split(corpus, Tuning(block_rows=50), label="tags").report
+    counts = {own.value: own.rows["corpus"] for own in report.balance["tags"].classes}
+    assert (report.inputs.multi_hot, counts) == ([], {"1": 100, "2": 50})
+
+
+def test_words_for_no_value_are_no_labels_and_still_tie(split, tmp_path):
+    nothing = ["NA", "N/A", "#N/A", "NaN", "NULL", "\\N"]
+    cells = [*nothing * 2, *["cat", "None", "na"] * 20]
+    rows = "".join(f"{n},{cell},{cell if n < 12 else ''}\n" for n, cell in enumerate(cells))
+    (path := tmp_path / "rows.csv").write_text(f"id,label,key\n{rows}")
+    corpus = corpora.write(tmp_path, id=list(map(str, range(72))), label=cells)
+    result = split(corpus, metadata=path, label="label", group_by="key")
+    assert result.manifest["label"].to_pylist() == [None] * 12 + cells[12:]
+    assert (result.report.inputs.na_labels, result.report.groups.rows_in_groups) == (12, 12)
+    assert "--keep-na-labels" in result.warnings["na_labels"]
+    listed = split(corpus, metadata=path, label="l", derive="l=string_split(label, '|')")
+    assert listed.manifest["label"].null_count == 12
+    for settings in ({"metadata": path, "keep_na_labels": True}, {}):
+        assert split(corpus, label="label", **settings)["label"].tolist() == cells
+
+
+def test_minus_one_is_no_label_only_in_a_class_label(split, tmp_path):
+    corpus = corpora.write(tmp_path, shards=1, label=np.arange(90) % 3 - 1)
+    assert not split(corpus, label="label").manifest["label"].null_count
+    features = {"label": {"names": ["cat", "dog"], "_type": "ClassLabel"}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    corpora.write_shard(tmp_path, "part-0", corpus.table.replace_schema_metadata(metadata))
+    result = split(corpus, label="label")
+    assert result.manifest["label"].null_count == result.report.inputs.na_labels == 30
+
+
+@pytest.mark.parametrize("key", ["animal", "chip"])
+def test_whole_classes_are_held_out_where_the_label_is_the_group(split, tmp_path, key):
+    chip = np.arange(1200) // 6
+    corpus = corpora.write(tmp_path, chip=chip, animal=np.char.mod("a%d", chip))
+    sizes = {"test_size": 0.2, "validation_size": 0.1, "strict": True}
+    result = split(corpus, corpora.TINY, label="animal", group_by=key, **sizes).check()
+    assert [result.rows(name).sum() for name in HELD] == [120, 240]
+    assert result.report.balance["animal"].holds_out_classes
+    assert result.warnings.keys() == {"few_errors"}
 
 
 def test_numbers_are_balanced_in_deciles(split, tmp_path):

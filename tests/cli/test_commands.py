@@ -62,12 +62,15 @@ def test_flags_override_the_job_file_and_json_is_all_that_is_printed(flags, tmp_
         (["--output", "nosuch://bucket"], 2, "nosuch"),
         (["--time", "when"], 3, "no column 'when'"),
         (["--id", "key"], 3, "is in both"),
+        (["--label", "key", "--label", "id"], 2, "--label takes one value"),
         (["--strict"], 3, "cap of 20%"),
         (["--output", sys.executable], 5, "is a file"),
     ],
 )
 def test_a_failure_is_one_message_and_an_exit_code(flags, tmp_path, extra, code, message):
-    failed = kinsplit(*flags, *extra)
+    at = flags.index("--output")
+    others = flags[:at] + flags[at + 2 :] if extra[0] == "--output" else flags
+    failed = kinsplit(*others, *extra)
     assert (failed.returncode, failed.stdout) == (code, "")
     assert message in failed.stderr
     assert "Traceback" not in failed.stderr

@@ -1,6 +1,8 @@
 import pytest
+from rich_click import UsageError
 
 from kinsplit import SettingsError
+from kinsplit.cli.main import cli
 from kinsplit.cli.options import make_job
 
 
@@ -17,3 +19,16 @@ def test_a_bad_job_file_is_explained(tmp_path, content, message):
     (tmp_path / "job.toml").write_bytes(content)
     with pytest.raises(SettingsError, match=message):
         make_job(tmp_path / "job.toml", {"metadata": ("m",), "output": "o"})
+
+
+def test_no_flag_of_any_command_drops_a_value():
+    single = [
+        (command, option)
+        for command in cli.commands.values()
+        for option in command.params
+        if getattr(option, "help", None) and not (option.is_flag or "Repeatable" in option.help)
+    ]
+    assert len(single) > 100
+    for command, option in single:
+        with pytest.raises(UsageError, match=f"{option.opts[0]} takes one value"):
+            command.make_context(command.name, [option.opts[0], "a", option.opts[0], "b"])

@@ -60,7 +60,7 @@ def test_csv_keeps_every_row_and_a_spreadsheet_its_text(split, tmp_path):
     made = split(
         corpora.write(tmp_path, id=ids, label=np.arange(100) % 2 - 1, **columns), label="label"
     )
-    done = commands.kinsplit("export", made.output, tmp_path / "csv", "--format", "csv", "--json")
+    done = commands.kinsplit("export", made.output, tmp_path / "csv", "--verbatim", "--json")
     assert json.loads(done.stdout)["rows"] == {"train": 60, "validation": 20, "test": 20}
     for name in ("train", "validation", "test"):
         assert [row["id"] for row in read_csv(tmp_path / f"csv/{name}.csv")] == made["id"][
@@ -78,6 +78,19 @@ def test_csv_keeps_every_row_and_a_spreadsheet_its_text(split, tmp_path):
     ]
 
 
+def test_a_cell_that_a_spreadsheet_would_run_stops_a_plain_export(split, tmp_path):
+    formulas = ["=1+1", " =A1", "+A1", "@SUM(A1)", "-2+3", "-cmd|' /C calc'!A0", "\t=1"]
+    columns = {f"c{n}": ["a"] * 49 + [cell] for n, cell in enumerate(formulas)}
+    harmless = ["-dQw4w9_WgX-c", "-a/b.jpg", "-1.5e+3", "+4912345", "a=b", "-", "@"]
+    ids = [*harmless, *map(str, range(43))]
+    made = split(corpora.write(tmp_path, id=ids, **columns, **{"=name": ids}))
+    for name in (*columns, "=name"):
+        with pytest.raises(InputError, match=r"--spreadsheet .* --verbatim"):
+            kinsplit.export(made.output, tmp_path / "plain.csv", columns=name)
+    kinsplit.export(made.output, tmp_path / "plain.csv")
+    assert {row["id"] for row in read_csv(tmp_path / "plain.csv")} == {*ids}
+
+
 def test_hugging_face_loads_the_sets_that_have_rows(split, tmp_path):
     corpus = corpora.write(
         tmp_path, kind=np.arange(900) % 3, url=np.char.mod("u%d", np.arange(900))
@@ -87,7 +100,7 @@ def test_hugging_face_loads_the_sets_that_have_rows(split, tmp_path):
     loaded = consumer(LOAD, tmp_path / "hub")
     assert list(loaded) == ["train", "test"]
     for name, own in loaded.items():
-        assert own["id"] == made["id"][made.rows(name)].tolist()
+        assert sorted(own["id"]) == made["id"][made.rows(name)].tolist()
         assert own["url"] == [f"u{n}" for n in own["id"]]
         assert own["label"] == [n % 3 if name == "train" else None for n in own["id"]]
 

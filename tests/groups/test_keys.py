@@ -1,4 +1,5 @@
 import hashlib
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,7 @@ from kinsplit.tuning import Tuning
 from tests import corpora, reference
 
 
-def groups_of(split, folder, shards, keys):
+def groups_of(split, folder, shards, keys, **settings):
     """The tied rows of shards given as columns, among enough untied rows to split."""
     filler = {name: [None] * 30 for name in shards[0]}
     start = 0
@@ -19,7 +20,7 @@ def groups_of(split, folder, shards, keys):
         corpora.write_shard(folder, f"part-{number}", table)
         start += rows
     corpus = corpora.Corpus(folder, pa.table({"id": np.arange(start)}), None)
-    groups = reference.partition(split(corpus, group_by=keys)["group"])
+    groups = reference.partition(split(corpus, group_by=keys, **settings)["group"])
     return {group for group in groups if len(group) > 1}
 
 
@@ -31,7 +32,9 @@ def test_missing_values_tie_nothing(split, tmp_path):
 def test_a_value_ties_across_types(split, tmp_path):
     shards = [{"k": [7, 8]}, {"k": ["7", "08"]}, {"k": [7.0, 9.0]}]
     shards.append({"k": pa.array(["9", "7"]).dictionary_encode()})
-    assert groups_of(split, tmp_path, shards, "k") == {frozenset({0, 2, 4, 7}), frozenset({5, 6})}
+    exact = {frozenset({0, 2, 4, 7}), frozenset({5, 6})}
+    assert groups_of(split, tmp_path, shards, "k", exact_keys=True) == exact
+    assert groups_of(split, tmp_path, shards, "k") == exact | {frozenset({1, 3})}
 
 
 def test_columns_never_tie_each_other(split, tmp_path):
@@ -85,3 +88,56 @@ def test_types_whose_equal_values_would_not_tie_are_refused(
 def test_a_key_without_values_is_a_warning(split, tmp_path):
     corpus = corpora.write(tmp_path, x=[""] * 50, y=np.arange(50))
     assert "'x'" in split(corpus, group_by=["x", "y"]).warnings["empty_key"]
+
+
+@pytest.mark.parametrize("tuning", [None, corpora.TINY])
+def test_spellings_and_lists_tie_as_their_values_do(split, tmp_path, tuning):
+    rng = np.random.default_rng(0)
+    people = [rng.integers(900, size=rng.integers(3)).tolist() for _ in range(700)]
+    forms = ["Zoë {}", "zoe\u0308{}\u200b", " ZOË  {}\xa0"]
+    cast = [[forms[rng.integers(3)].format(n) for n in row] for row in people]
+    site = rng.integers(2, size=700)
+    sites = [f"{n:0{rng.integers(1, 3)}}" for n in site]
+    corpus = corpora.write(tmp_path, cast=cast, printed=list(map(repr, cast)), site=sites)
+    for key, parts in (("cast", 0 * site), ("printed", 0 * site), ("site+cast", site)):
+        edges = [(row, 700 + 2 * n + parts[row]) for row, ns in enumerate(people) for n in ns]
+        result = split(corpus, tuning, group_by=key)
+        truth = reference.components(2500, edges)[:700]
+        assert reference.partition(result["group"]) == reference.partition(truth)
+        assert "--exact-keys" in result.warnings["respelled_values"]
+        with_value = np.array(list(map(bool, people)))[result.rows("test")]
+        covered = result.report.guarantee.coverage["test"]
+        assert (covered.with_key[key], covered.unchecked) == (sum(with_value), sum(~with_value))
+
+
+def test_a_common_value_in_lists_is_named_and_can_be_declared_missing(split, tmp_path):
+    corpus = corpora.write(
+        tmp_path, cast=[f"['p{n}', '{'?' if n < 20 else n}']" for n in range(99)]
+    )
+    assert "'?' (20.2%)" in split(corpus, group_by="cast").warnings["common_value"]
+    assert split(corpus, group_by="cast", missing="cast=?").report.groups.largest_rows == 1
+
+
+def test_json_lines_may_have_a_value_or_a_list_but_no_record(split, tmp_path):
+    lines = ['{"id": 0, "k": "A"}', '{"id": 1, "k": ["a", 7]}', '{"id": 2, "k": [7.0, null]}']
+    lines += [f'{{"id": {n}, "k": []}}' for n in range(3, 30)]
+    (path := tmp_path / "rows.jsonl").write_text("\n".join(lines))
+    corpus = corpora.write(tmp_path, id=range(30))
+    groups = split(corpus, metadata=path, group_by="k").report.groups
+    assert (groups.count, groups.largest_rows) == (28, 3)
+    path.write_text("\n".join([*lines, '{"id": 30, "k": {"name": "a"}}']))
+    with pytest.raises(InputError, match=r"row 30.*a record"):
+        split(corpus, metadata=path, group_by="k")
+
+
+def test_keys_that_draw_on_one_pool_are_told_how_to_become_one(split, tmp_path):
+    row = np.arange(200)
+    columns = {"body": [f"P{n}" for n in row], "face": [f"p{n ^ 1}" for n in row]}
+    columns |= {"twin": columns["body"], "video": row, "shot": row[::-1]}
+    corpus = corpora.write(tmp_path, **columns)
+    warning = split(corpus, corpora.TINY, group_by=["body", "face"]).warnings["pooled_keys"]
+    assert "'body' and 'face' share 200 values" in warning
+    derive, key = re.search(r"--derive '(.*)' --group-by (\w+)", warning).groups()
+    groups = split(corpus, derive=derive, group_by=key)["group"]
+    assert reference.partition(groups) == reference.partition(row // 2)
+    assert "pooled_keys" not in split(corpus, group_by=["body", "twin", "video", "shot"]).warnings

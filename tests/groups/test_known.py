@@ -50,9 +50,23 @@ def test_a_list_that_matches_nothing_shows_an_id_of_each_side(split, corpus, tmp
         split(corpus, pairs=tmp_path / "pairs.csv", pair_columns=["left", "right"])
     (tmp_path / "accents.csv").write_text("id_a,id_b\ne\u03011,e\u03012\n", "utf-8")
     with pytest.raises(InputError, match=r"such as '\xe90'.*such as 'e\\u03011'"):
-        split(corpus, pairs=tmp_path / "accents.csv", derive=["id='\xe9' || id"])
+        split(corpus, pairs=tmp_path / "accents.csv", exact_keys=True, derive=["id='\xe9' || id"])
     result = split(corpus, pairs=tmp_path / "pairs.csv", derive=["id=id::varchar || '.jpg'"])
     assert result.report.groups.rows_in_groups == 2
+
+
+def test_a_pair_may_spell_an_id_another_way_and_ids_stay_exact(split, tmp_path):
+    ids = ["a.jpg", "A.jpg", *(f"im{n}.jpg" for n in range(2, 900))]
+    corpus, path = corpora.write(tmp_path, id=ids), tmp_path / "pairs.csv"
+    path.write_text("id_a,id_b\nA.jpg,im2.jpg\nIM3.JPG,im 899.jpg\nim4.jpg,gone.jpg\n")
+    result = split(corpus, corpora.TINY, pairs=path)
+    tied = {group for group in reference.partition(result["group"]) if len(group) > 1}
+    assert tied == {frozenset({1, 2}), frozenset({3, 899})}
+    assert result.report.inputs.pairs[0].unknown_ids == 1
+    assert split(corpus, pairs=path, exact_keys=True).report.inputs.pairs[0].ties == 1
+    path.write_text("id_a,id_b\nA.JPG,im2.jpg\n")
+    with pytest.raises(InputError, match=r"no row has the id 'A\.JPG', and several"):
+        split(corpus, pairs=path)
 
 
 @pytest.mark.parametrize("columns", ["a", "a,b,c", "a,A", "a,", ["a,b", "c"], 3])

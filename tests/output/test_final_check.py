@@ -91,11 +91,11 @@ def after_writing(monkeypatch, output, damage):
     def map_then_act(self, step, *rest):
         results = original(self, step, *rest)
         if (self.name, step) == ("publish", "write"):
-            for own in flatten(results):
+            for own in flatten(files for files, _ in results):
                 (path := laid_out / own.file.path).parent.mkdir(parents=True, exist_ok=True)
                 path.hardlink_to(own.url(output))
             damage(laid_out)
-            return [[with_checksum(own) for own in block] for block in results]
+            return [([*map(with_checksum, files)], private) for files, private in results]
         return results
 
     def with_checksum(own):

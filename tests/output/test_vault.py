@@ -1,9 +1,11 @@
 """`--vault`: what the output lacks, and what the vault has."""
 
+from hashlib import md5
 from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
@@ -26,7 +28,7 @@ def test_the_vault_and_the_output_make_the_whole(split, tmp_path, more):
         split(corpus, BLOCKS, **settings),
         split(corpus, BLOCKS, **settings, vault=tmp_path / "v"),
     )
-    secrets = {"label", "weight"} & {*plain.manifest.column_names}
+    secrets = {"label", "weight", "shard", "row"} & {*plain.manifest.column_names}
     assert hidden.manifest.drop_columns([*secrets]).equals(plain.manifest.drop_columns([*secrets]))
     vault = pq.read_table(tmp_path / "v").sort_by("id")
     is_kept = np.isin(plain["id"], vault["id"].to_numpy())
@@ -104,6 +106,157 @@ def test_a_chain_keeps_its_vault_and_an_export_its_secret(split, tmp_path):
     assert (
         "published_labels" in split(open_one.corpus, **settings, previous=open_one.output).warnings
     )
+
+
+@pytest.fixture
+def by_class(tmp_path):
+    """A shard for each class, with random ids, and pairs, keys and a reference within it."""
+    rng, row = np.random.default_rng(0), np.arange(1200)
+    vectors = corpora.turned(rng, corpora.unrelated(rng, 600)[row // 2], 0.99).astype(np.float32)
+    ids = np.char.mod("%x", rng.permutation(10**6)[:1200])
+    columns = {"label": row // 600, "key": row // 4, "path": np.char.mod("/secret/%d", row)}
+    return corpora.write(tmp_path, vectors, shards=2, id=ids, **columns)
+
+
+def tells_the_order(ids, corpus):
+    label = dict(zip(corpus.column("id"), corpus.column("label"), strict=True))
+    return len(ids) > 30 and np.mean(np.diff([label[name] for name in ids]) != 0) < 0.25
+
+
+def test_no_public_file_gives_a_hidden_rows_place(split, by_class, tmp_path):
+    np.save(tmp_path / "theirs.npy", by_class.vectors[::40])
+    settings = {"label": "label", "group_by": "key", "test_where": "key % 5 = 0"}
+    settings |= {"reference_embeddings": tmp_path / "theirs.npy", "max_excluded_share": 1}
+    settings |= {"image_column": "path"}
+    tuning, vault = Tuning(block_rows=150), tmp_path / "vault"
+    plain, made = (
+        split(by_class, tuning, **settings),
+        split(by_class, tuning, **settings, vault=vault),
+    )
+    is_hidden = by_class.column("key") % 5 == 0
+    ids, groups = made["id"][is_hidden], made["group"][is_hidden]
+    assert made.check()["split"].tolist() == plain["split"].tolist()
+    assert np.array_equal(made.manifest["shard"].is_null(), is_hidden)
+    low_words = [int.from_bytes(md5(name.encode()).digest()[:8], "little") for name in ids]
+    names = dict(zip(low_words, ids, strict=True))
+    for path in made.output.rglob("*.parquet"):
+        table = pq.read_table(path).to_pydict()
+        found = [name for name in table.get("id", ()) if name in ids]
+        found += [names[word] for word in table.get("hash_low", ()) if word in names]
+        assert not tells_the_order(found, by_class)
+        if "hidden" not in str(path.relative_to(made.output)):
+            assert not found
+            assert not np.isin(groups, table.get("group", [])).any()
+    shown = [row for pair in made.report.examples.pairs for row in (pair.a, pair.b)]
+    shown += [row for group in made.report.examples.groups for row in group.members]
+    assert {(row.id in ids, row.image is None) for row in shown} == {(True, True), (False, False)}
+
+    for name in (made["id"][0], made["id"][20], made["id"][4]):
+        assert kinsplit.explain(made.output, name, vault=vault) == kinsplit.explain(
+            plain.output, name
+        )
+    closed = kinsplit.explain(made.output, made["id"][20], made["id"][21])
+    assert (closed.row.shard, closed.links, closed.chain) == (None, [], None)
+    assert "--vault" in closed.why
+
+
+def test_exports_and_columns_keep_the_hidden_order(split, by_class, tmp_path):
+    made = split(by_class, Tuning(block_rows=150), label="label", vault=tmp_path / "vault")
+    expected = sorted(made["id"][made.rows("test")])
+    key = dict(zip(by_class.column("id"), by_class.column("key"), strict=True))
+    kinsplit.export(made.output, tmp_path / "csv", columns="key")
+    options = pyarrow.csv.ConvertOptions(column_types={"id": pa.string()}, strings_can_be_null=True)
+    opened = kinsplit.open(made.output)
+    for table in (
+        pyarrow.csv.read_csv(tmp_path / "csv/test.csv", convert_options=options),
+        opened.dataset("test", columns="key").to_table(),
+    ):
+        ids = table["id"].to_pylist()
+        assert (sorted(ids), tells_the_order(ids, by_class)) == (expected, False)
+        assert table["key"].to_pylist() == [key[name] for name in ids]
+        assert table["shard"].null_count == table["row"].null_count == len(ids)
+    kinsplit.export(made.output, tmp_path / "lists", format="webdataset")
+    [path] = (tmp_path / "lists/test").iterdir()
+    keys = path.read_text().split()
+    assert (path.name, sorted(keys), tells_the_order(keys, by_class)) == (
+        "keys.txt",
+        expected,
+        False,
+    )
+
+    guesses = tmp_path / "guesses.parquet"
+    pq.write_table(by_class.table.rename_columns({"label": "prediction"}), guesses)
+    found = kinsplit.score(
+        made.output, guesses, split="test", vault=tmp_path / "vault", cluster_by="key"
+    )
+    assert (found.accuracy, found.units) == (1, len({key[name] for name in expected}))
+
+
+def test_hidden_positional_ids_find_their_columns(split, tmp_path):
+    corpus = corpora.write(tmp_path, label=np.random.default_rng(0).integers(2, size=300))
+    made = split(corpus, label="label", positional_ids=True, vault=tmp_path / "vault")
+    table = kinsplit.open(made.output).dataset("test", columns="id").to_table().to_pydict()
+    assert table["id"] == [f"part-{n // 100}.parquet:{n % 100}" for n in table["source_id"]]
+
+
+def test_a_chain_with_a_vault_splits_as_one_without(split, by_class, tmp_path):
+    rng, tuning = np.random.default_rng(1), Tuning(block_rows=150)
+    settings = [{"label": "label"}, {"label": "label", "vault": tmp_path / "vault"}]
+    firsts = [split(by_class, tuning, **own, test_size=100) for own in settings]
+    more = pa.table({"id": [f"new{n}" for n in range(40)], "label": np.arange(40) % 2})
+    vectors = corpora.turned(rng, by_class.vectors[::30], 0.95).astype(np.float32)
+    corpora.write_shard(tmp_path, "added-9", more, vectors)
+    table = pa.concat_tables([more, by_class.table.select(more.column_names)])
+    grown = corpora.Corpus(tmp_path, table, np.concatenate([vectors, by_class.vectors]))
+    plain, hidden = (
+        split(grown, tuning, **own, test_size=100, previous=first.output).check()
+        for own, first in zip(settings, firsts, strict=True)
+    )
+    assert hidden.manifest.select(range(5)).equals(plain.manifest.select(range(5)))
+    assert hidden.report.previous.fresh_rows == 40 + 100
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"derive": "id=path[9:]::int"},
+        {"derive": "id=id || '/' || ['lynx', 'boar'][label + 1] || '.jpg'"},
+        {"derive": "id=id || '_n0144' || (label + 7) || '_x'"},
+        {"positional_ids": True},
+    ],
+)
+def test_ids_that_tell_the_label_are_refused(split, by_class, tmp_path, steps, settings):
+    with pytest.raises(InputError, match="The ids tell the label"):
+        split(by_class, label="label", vault=tmp_path / "vault", **settings)
+    assert "seal" not in steps.stages
+
+
+def test_neighbouring_ids_within_a_group_tell_nothing(split, tmp_path):
+    video = np.arange(2000) // 10
+    label = np.random.default_rng(0).integers(3, size=200)[video]
+    corpus = corpora.write(tmp_path, video=video, label=label)
+    split(corpus, label="label", group_by="video", vault=tmp_path / "vault").check()
+
+
+def test_the_scratch_lies_with_the_vault(split, by_class, tmp_path):
+    settings = {"label": "label", "vault": tmp_path / "private", "output": tmp_path / "public/v1"}
+    with pytest.raises(InputError, match="--strict"):
+        split(by_class, **settings, strict=True)
+    assert not [path for path in (tmp_path / "public").rglob("*") if path.is_file()]
+    assert list((tmp_path / "private/_work").glob("search-*"))
+    fingerprint = split(by_class, **settings).report.fingerprint
+    assert [path.name for path in (tmp_path / "private").iterdir()] == [fingerprint]
+    again = split(by_class, **settings | {"output": tmp_path / "public/v2"})
+    assert kinsplit.explain(
+        again.output, again["id"][again.rows("test")][0], vault=settings["vault"]
+    ).links
+
+
+def test_an_audit_shows_hidden_labels_only_if_asked(split, client, by_class, tmp_path):
+    made = split(by_class, label="label", vault=tmp_path / "vault")
+    assert not kinsplit.audit(made.output, client=client).balance
+    asked = kinsplit.audit(made.output, client=client, label="label")
+    assert "published_labels" in [warning.code for warning in asked.warnings]
 
 
 def test_the_final_check_sees_a_label_that_is_shown(split, tmp_path, monkeypatch):

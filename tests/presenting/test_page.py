@@ -114,7 +114,7 @@ def test_ten_thousand_classes_fit_the_page(opened, split, tmp_path):
     page, _ = opened(split(corpora.write(tmp_path, label=labels), label="label").output)
     assert "the 12 commonest of 10,000 classes" in page.inner_text("#charts")
     assert page.locator("details tbody tr").count() == 200
-    assert "Nothing ties" in page.inner_text("h1")
+    assert "Not checked for leaks" in page.inner_text("h1")
 
 
 def test_a_column_of_image_bytes_is_refused(split, tmp_path):

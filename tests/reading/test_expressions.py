@@ -101,7 +101,7 @@ def test_text_that_spells_numbers_is_numbers_where_that_can_serve(read, saved, e
         ({"where": "cod = 1"}, InputError, "no column 'cod'.*Did you mean 'code'"),
         ({"where": "w > 1000"}, InputError, "No row passes --where"),
         ({"derive": ["a=b", "b=w"]}, InputError, "no column 'b'"),
-        ({"derive": "l=[w]", "group_by": "l"}, InputError, "'l' .* is a list"),
+        ({"derive": "l=[w]", "time": "l"}, InputError, "'l' .* is a list"),
         ({"derive": "n=(w::int * 2)::tinyint", "label": "n"}, InputError, "row 1, column 'n'.*200"),
     ],
 )

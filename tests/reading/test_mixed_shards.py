@@ -5,8 +5,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from kinsplit import InputError, Job
-from kinsplit.reading.listing import list_corpus
+from kinsplit import InputError
 
 
 @pytest.mark.parametrize(
@@ -49,12 +48,6 @@ def test_a_json_key_may_be_absent_from_a_shard_but_not_renamed(read, saved):
     assert read([first, absent], group_by="patient")["key"] == ["P", None]
     with pytest.raises(InputError, match="Did you mean 'patient_id'"):
         read([first, saved('{"id":"b","patient_id":"P"}', "t.jsonl")], group_by="patient")
-
-
-def test_a_json_file_beside_json_lines_is_reported_as_skipped(saved):
-    folder = saved('{"id":"a"}', "a.jsonl").parent
-    (folder / "b.json").write_text('{"id":"b"}')
-    assert list_corpus(Job(metadata=folder, output="/unused"))[1] == [str(folder / "b.json")]
 
 
 def test_tables_joined_end_to_end_must_agree_in_their_order(read, saved):

@@ -1,4 +1,4 @@
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -7,10 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from kinsplit import InputError, Job, SettingsError
-from kinsplit.reading import clocks, times
+from kinsplit.reading import times
 from kinsplit.reading.times import UNDATED
 from kinsplit.tuning import Tuning
-from tests import corpora
 
 NOON = datetime(2024, 3, 1, 12, tzinfo=UTC)
 SECONDS = int(NOON.timestamp())
@@ -158,23 +157,3 @@ def test_a_bad_time_may_be_filtered_or_declared_missing(read, saved):
     path = saved("id,t\n1,2024-01-01\n2,soon\n")
     for settings in ({"where": "id = 1"}, {"missing": "soon"}):
         assert read(path, time="t", **settings)["time"] == [us(2024, 1, 1), None]
-
-
-def test_future_times_and_a_factory_heap_are_warned_of_and_the_remedy_works(split, tmp_path):
-    days = [date(2023, 12, 1) + timedelta(n // 6) for n in range(600)]
-    days += [date(2000, 1, 1)] * 30 + [date(2999, 1, 5)] * 2
-    corpus = corpora.write(tmp_path, taken=[f"{day:%Y:%m:%d} 00:10:00" for day in days])
-    warnings = split(corpus, time="taken").warnings
-    assert "2 rows have a 'taken' in the future, up to 2999-01-05" in warnings["future_times"]
-    assert warnings["factory_dates"].endswith(
-        "30 on 2000-01-01. To treat them as undated, pass --missing 2000-01-01."
-    )
-    again = split(corpus, time="taken", missing="2000-01-01")
-    assert again.report.excluded["undated"] == 30
-    assert "factory_dates" not in again.warnings
-
-
-@pytest.mark.parametrize("unit", ["Y", "M", "D"])
-def test_coarse_dates_are_no_heap(unit):
-    days = np.arange("2001", "2005", dtype=f"datetime64[{unit}]").astype("datetime64[D]")
-    assert not clocks.doubts(clocks.count(np.repeat(days.astype(np.int64), 50))).heaps

@@ -95,14 +95,13 @@ def test_every_row_with_a_value_of_a_reference_is_excluded(split, corpus, tmp_pa
     assert "b.parquet has no value of 'album'" in result.warnings["partial_reference"]
 
 
-def test_values_that_nearly_match_are_counted(split, corpus, tmp_path):
-    pq.write_table(pa.table({"site": ["Giant "], "path": ["v0/0.jpg"]}), tmp_path / "a.parquet")
+def test_a_value_matches_in_any_spelling_and_in_a_list(split, corpus, tmp_path):
+    pq.write_table(
+        pa.table({"site": [["x", "Giant "]], "path": ["v0/0.jpg"]}), tmp_path / "a.parquet"
+    )
     settings = {"reference_metadata": tmp_path / "a.parquet", "group_by": ["site", "path"]}
-    result = split(corpus, **settings)
-    assert result.report.excluded == {"reference": 1}
-    assert result.warnings["partial_reference"].startswith("149 rows are not kept out")
-    result = split(corpus, **settings, derive=["site=nfc_normalize(lower(trim(site)))"])
-    assert result.report.excluded == {"reference": 150}
+    assert split(corpus, **settings).report.excluded == {"reference": 150}
+    assert split(corpus, **settings, exact_keys=True).report.excluded == {"reference": 1}
 
 
 def test_a_new_reference_takes_rows_out_of_a_continued_split(split, corpus, tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from kinsplit import Job, SettingsError
+from kinsplit import InputError, Job, SettingsError
 from kinsplit.groups import merge
 from kinsplit.seal import cost
 from kinsplit.tuning import Tuning
@@ -110,3 +110,38 @@ def test_only_a_quadratic_seal_is_refused():
     cost.check(Job(**settings, seal="exact-any-cost"), 10**7, 10**8)
     with pytest.raises(SettingsError, match=r"1\.0e\+15.*exact-any-cost.*--seal sample"):
         cost.check(Job(**settings), 10**7, 10**8)
+
+
+@pytest.fixture
+def with_giant(tmp_path, monkeypatch):
+    monkeypatch.setattr(cost, "MAX_HELD_OUT_ROWS", 200)
+    monkeypatch.setattr(cost, "MAX_COMPARISONS", 1)
+    vectors = corpora.unrelated(np.random.default_rng(0), 600)
+    return corpora.write(tmp_path / "giant", vectors, key=np.maximum(np.arange(600), 299))
+
+
+def test_the_limit_counts_the_rest_of_a_held_out_rows_group(split, with_giant, steps):
+    settings = {"group_by": "key", "test_where": "id = 0", "validation_size": 0}
+    with pytest.raises(SettingsError, match="Sealing 300 rows of held-out groups"):
+        split(with_giant, **settings, max_excluded_share=1)
+    assert "seal" not in steps.stages
+    tuning = Tuning(seal_sample_rows=100)
+    result = split(with_giant, tuning, **settings, max_excluded_share=1, seal="sample")
+    assert (result.report.guarantee.seal, result.report.guarantee.sealed_rows) == ("sample", 1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"test_where": "id = 0"}, r"49\.8% of the rows would be excluded \(299 near_held_out\)"),
+        ({"strict": True}, r"test reaches a half-width of 0\.0537"),
+        ({"test_where": "id > 1", "max_excluded_share": 1}, "train set would be empty"),
+    ],
+)
+def test_what_assign_can_foresee_is_refused_before_the_seal(
+    split, with_giant, steps, settings, message
+):
+    with pytest.raises(InputError, match=message):
+        split(with_giant, group_by="key", validation_size=0, seal="exact-any-cost", **settings)
+    assert "assign" in steps.stages
+    assert "seal" not in steps.stages

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.arrays import Array, Floats, Ints, Records, greatest, numbered, records, totals
+from kinsplit.arrays import Array, Floats, Ints, Mask, Records, greatest, numbered, records, totals
 from kinsplit.assignment.rules import Assignment, Lot, retired
 from kinsplit.errors import InputError
 from kinsplit.groups.members import NEVER, Grouped
@@ -13,7 +13,7 @@ from kinsplit.reading.times import UNDATED
 
 MAX_CLASSES = 1_000_000
 
-#: `anchor` is the class's group with the highest `lot`.
+#: `anchor` is the class's group with the highest `lot`, and `is_spread` says that it has others.
 _CLASS = np.dtype(
     [
         ("hash", np.uint64),
@@ -21,10 +21,14 @@ _CLASS = np.dtype(
         ("rows", np.int64),
         ("lot", np.float64),
         ("anchor", np.int64),
-    ]
+        ("is_spread", bool),
+    ],
+    align=True,
 )
 #: The lots of groups that train anyway, and of rows that cannot.
 _SAFE, _UNUSABLE = 2.0, -1.0
+#: The label is the group if the classes that live in one group have this share of its rows.
+_SINGLE_GROUP_SHARE = 0.9
 
 
 class Shares(NamedTuple):
@@ -59,6 +63,11 @@ class Census(NamedTuple):
         own = self.classes[self.classes["column"] < columns]
         return Shares(own["hash"], own["column"], own["rows"] / self.labelled_rows, self.lists)
 
+    def are_groups(self, column: int) -> bool:
+        """Whether next to no class could be both trained on and held out."""
+        own = self.classes[self.classes["column"] == column]
+        return bool(own["rows"][~own["is_spread"]].sum() >= _SINGLE_GROUP_SHARE * own["rows"].sum())
+
     def anchors(self, column: int) -> Ints:
         """A random group of each class that has no rows in a group that trains anyway."""
         own = self.classes[self.classes["column"] == column]
@@ -75,7 +84,7 @@ def count(block: Grouped, rules: Assignment) -> Census:
     own, columns = np.flatnonzero(rows.labelled), []
     for column in range(rows.classes.shape[1]):
         index, hashes = rows.classes_of(own, column)
-        columns.append(_classes(hashes, column, 1, lots[own[index]], rows.group[own[index]]))
+        columns.append(_classes(hashes, column, 1, lots[own[index]], rows.group[own[index]], False))
     groups = eligible & (rows.tag == rows.group)
     labelled, counted = int(rows.labelled.sum()), int(rows.counted.sum())
     dated = rows.time[rows.counted]
@@ -98,12 +107,17 @@ def combine(parts: list[Census]) -> Census:
 
 def _merged(parts: list[Records]) -> Records:
     own = np.concatenate([np.empty(0, _CLASS), *parts])
-    classes = _classes(*(own[name].copy() for name in ("hash", "column", "rows", "lot", "anchor")))
+    classes = _classes(*(own[name].copy() for name in _CLASS.names or ()))
     return classes.take(np.argsort(classes["hash"]))
 
 
 def _classes(
-    hashes: Array, column: Ints | int, rows: Ints | int, lots: Floats, anchors: Ints
+    hashes: Array,
+    column: Ints | int,
+    rows: Ints | int,
+    lots: Floats,
+    anchors: Ints,
+    is_spread: Mask | bool,
 ) -> Records:
     """One record for each different hash."""
     different, index = numbered(hashes)
@@ -121,4 +135,5 @@ def _classes(
         anchor=greatest(index, np.where(lots == best[index], anchors, -1), count),
     )
     classes["column"][index] = column
+    classes["is_spread"][index[is_spread | (anchors != classes["anchor"].copy()[index])]] = True
     return classes

@@ -134,6 +134,8 @@ class Assignment:
     folds: Folds | None = None
     #: Whether the sets take rare classes first, which then need their kept groups in train.
     has_minimum: bool = False
+    #: Whether the label is the group, so that its classes are neither balanced nor kept in train.
+    holds_out_classes: bool = False
 
     def lots(self, groups: Ints, use: Lot, name: str = "train") -> Floats:
         return uniform(groups, self.seed, use, SPLITS.index(name))

@@ -82,9 +82,14 @@ def assign(
     needs = sizing.needs(job, counts.labelled_rows)
     for name, (asked, enough) in continued.rows.items():
         needs[name] = needs[name]._replace(rows=asked, enough_rows=enough)
-    kept = np.union1d(kept, _anchors(job, counts, len(needs)))
-    rules = replace(rules, kept=write_groups(stage, kept))
-    shares = counts.shares(len(job.balanced_columns))
+    columns = len(job.balanced_columns)
+    if job.label and not job.min_per_class and counts.are_groups(job.label_column):
+        rules = replace(rules, holds_out_classes=True)
+        columns -= job.balanced_columns[-1:] == (job.label,)
+    else:
+        kept = np.union1d(kept, _anchors(job, counts, len(needs)))
+        rules = replace(rules, kept=write_groups(stage, kept))
+    shares = counts.shares(columns)
     needs = _with_rare_rows(job, tuning, counts, shares, needs)
     given = {name: getattr(job, f"{name}_from") for name in needs}
     starts = {name: (time - EPOCH) // MICROSECOND for name, time in given.items() if time}

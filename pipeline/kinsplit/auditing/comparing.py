@@ -85,15 +85,29 @@ def compare(
     return [before + new for before, new in zip(sealed, rows, strict=True)], whole
 
 
+def count_unsealed(stage: Stage, blocks: Sequence[Grouped], sealed: Sequence[list[Parcel]]) -> int:
+    """The rows that the next round of an exact seal would take."""
+    jobs = list(zip(blocks, sealed, strict=True))
+    return stage.fold("count", _count_unsealed, jobs, lambda counts: sum(counts))
+
+
+def _count_unsealed(block: Grouped, sealed: Sequence[Parcel]) -> int:
+    return int(_is_unsealed(block.load(), sealed).sum())
+
+
+def _is_unsealed(members: Members, sealed: Sequence[Parcel]) -> Mask:
+    # A chain to train may run through rows that are in no set, until the group has reached it.
+    wanted = (is_held_out(splits_of(members)) | is_held_out(members.group_mark)) & ~members.bad
+    wanted[exchange.load(sealed, INDEX)] = False
+    return wanted
+
+
 def _select(
     task: Task, block: Grouped, coded: Coded, sealed: Sequence[Parcel], scrutiny: Scrutiny
 ) -> tuple[list[Parcel], list[Parcel]]:
     members = block.load()
     split = splits_of(members)
-    # A chain to train may run through rows that are in no set, until the group has reached it.
-    wanted = (is_held_out(split) | is_held_out(members.group_mark)) & ~members.bad
-    wanted[exchange.load(sealed, INDEX)] = False
-    rows = np.flatnonzero(wanted & scrutiny.is_sampled(members))
+    rows = np.flatnonzero(_is_unsealed(members, sealed) & scrutiny.is_sampled(members))
     more = {"split": split, "label": scrutiny.labels(members)}
     queries = seal.queries_of(task, block, members, coded, scrutiny.terms.fit, rows, **more)
     parcels = flatten(exchange.put(task.url(part[0]), own) for part, own in queries)

@@ -6,11 +6,11 @@ from typing import Any
 from kinsplit.assignment.rules import EXCLUDED, SPLITS
 from kinsplit.auditing.given import Given
 from kinsplit.auditing.judging import WAYS, Judged
-from kinsplit.errors import InputError
+from kinsplit.errors import InputError, UnsplittableError
 from kinsplit.inspection_reports import Leaks
 from kinsplit.inspections import Audit
-from kinsplit.output import figures, input_notices, overview
-from kinsplit.report import Notice, Report, Size
+from kinsplit.output import coverage, figures, input_notices, overview
+from kinsplit.report import Inputs, Notice, Report, Size
 from kinsplit.seal import cost
 
 _HELD_OUT = SPLITS[1:EXCLUDED]
@@ -54,7 +54,38 @@ def is_within(job: Audit, found: dict[str, Leaks]) -> bool:
     return all((own.estimated_share or own.share) <= job.max_leaked_share for own in found.values())
 
 
-def verdict(job: Audit, given: Given, judged: Judged, found: dict[str, Leaks]) -> str:
+def _unchecked(job: Audit, judged: Judged, name: str) -> int:
+    """An audit of time alone checks the rows that have one."""
+    if job.has_vectors or job.link_names:
+        return judged.coverage[name].unchecked
+    return judged.counts[f"{name} undated"]
+
+
+def _lack(job: Audit) -> str:
+    has_ties = job.has_vectors or job.link_names
+    return "no usable vector, key's value or known pair" if has_ties else "no time"
+
+
+def refuse_unchecked(job: Audit, given: Given, judged: Judged) -> None:
+    """For an audit that would pass. Train's unknown ids count too: what leaks to them is unseen."""
+    for name, unknown in reversed(list(zip(SPLITS, given.unknown_ids, strict=False))):
+        unchecked = _unchecked(job, judged, name) if name in _HELD_OUT and given.rows[name] else 0
+        if unknown + unchecked <= job.max_unchecked_share * (rows := unknown + given.rows[name]):
+            continue
+        causes = {"an id that the corpus lacks": unknown, _lack(job): unchecked}
+        listed = " and ".join(f"{count:,} have {cause}" for cause, count in causes.items() if count)
+        enough = min(100, 100 * (unknown + unchecked) // rows + 1) / 100
+        raise UnsplittableError(
+            f"The audit cannot pass: of the {rows:,} {name} rows, {listed}, so "
+            f"{(unknown + unchecked) / rows:.1%} were not checked, and the limit is "
+            f"{100 * job.max_unchecked_share:g}%. Correct the ids or add what is missing, or "
+            f"accept it with --max-unchecked-share {enough:g}."
+        )
+
+
+def verdict(
+    job: Audit, inputs: Inputs, given: Given, judged: Judged, found: dict[str, Leaks]
+) -> str:
     claims = []
     for name, own in reversed(found.items()):
         if own.rows:
@@ -69,15 +100,29 @@ def verdict(job: Audit, given: Given, judged: Judged, found: dict[str, Leaks]) -
             claims.append(f"No leak was found in the {given.rows[name]:,} {name} rows.")
         if bad := judged.counts[f"{name} bad"]:
             claims.append(f"{bad:,} of them have no usable vector, and were not compared.")
+        if unchecked := _unchecked(job, judged, name):
+            claims.append(f"{unchecked:,} of them have {_lack(job)}, and were not checked.")
+        if unknown := given.unknown_ids[SPLITS.index(name)]:
+            claims.append(f"{unknown:,} more {name} ids are in no row, and were not checked.")
         if own.share_bound is not None:
             claims.append(
                 f"Only {own.sampled_rows:,} were compared with every row: about "
                 f"{own.estimated_share:.2%} leak, and with {100 * job.confidence:g}% confidence "
                 f"at most {own.share_bound:.2%}."
             )
-    checked = [f"pairs at a cosine of {job.threshold} or more"] * job.has_vectors
-    checked += [*map(repr, job.group_by), *["known pairs"] * bool(job.pairs)]
-    claims.append(f"Checked: {', '.join(checked + ['time'] * bool(job.time))}.")
+    if "train" in judged.coverage and (
+        blind := _unchecked(job, judged, "train") + given.unknown_ids[0]
+    ):
+        claims.append(f"{blind:,} train rows are unknown or have {_lack(job)}.")
+    held = coverage.total(judged.coverage[name] for name in found)
+    checked = [f"pairs at a cosine of {job.threshold} or more"] if job.has_vectors else []
+    checked += [
+        f"{key!r} in {rows:,} of {held.rows:,} held-out rows" for key, rows in held.with_key.items()
+    ]
+    if job.pairs:
+        checked.append(f"{sum(pairs.ties for pairs in inputs.pairs):,} known pairs")
+    claims.append(f"Checked: {', '.join([*checked, 'time'] if job.time else checked)}.")
+    claims += coverage.about_row_order(inputs)
     if job.max_leaked_share and any(own.rows for own in found.values()):
         within = "within" if is_within(job, found) else "above"
         claims.append(f"That is {within} the {100 * job.max_leaked_share:g}% that is allowed.")
@@ -121,14 +166,12 @@ def notices(job: Audit, given: Given, judged: Judged) -> Iterator[Notice]:
             message=f"{given.unlisted_rows:,} rows are not in --splits, and count as in no set.",
             remedy="If they train, list them: what is tied to them alone is no leak here.",
         )
-    if given.unknown_ids:
+    if unknown := sum(given.unknown_ids):
         yield Notice(
             code="unknown_ids",
-            message=f"{given.unknown_ids:,} ids of --splits are in no row, and are not checked.",
+            message=f"{unknown:,} ids of --splits are in no row, and are not checked.",
             remedy="Check their spelling, and that --metadata names the whole corpus.",
         )
     for column, own in judged.balance.items():
         if own.alike_classes:
-            yield input_notices.alike(
-                column, own.alike_classes, own.alike_examples, "are separate classes"
-            )
+            yield input_notices.alike_classes(column, own)

@@ -54,9 +54,9 @@ class Given(NamedTuple):
     undated_rows: int
     #: The split of each name that was met.
     spellings: dict[str, int]
-    #: The rows that the table lacks, and its ids that the corpus lacks.
+    #: The rows that the table lacks, and each set's ids that the corpus lacks.
     unlisted_rows: int = 0
-    unknown_ids: int = 0
+    unknown_ids: Sequence[int] = (0,) * EXCLUDED
     #: Whether the table has an id more than once.
     has_repeats: bool = False
 
@@ -97,8 +97,8 @@ def read_splits(
     files: Sequence[RowFiles],
     joined: Sequence[Sequence[str]],
 ) -> Given:
-    blocks, unknown, spellings = list(zip(corpus.blocks, files, strict=True)), 0, dict[str, int]()
-    has_repeats = False
+    blocks, spellings = list(zip(corpus.blocks, files, strict=True)), dict[str, int]()
+    unknown, has_repeats = [0] * EXCLUDED, False
     if job.splits:
         listed, unknown, has_repeats, spellings = _match(
             stage, job, *listed_table(job, headers, corpus), corpus, files
@@ -110,7 +110,7 @@ def read_splits(
     rows: Counter[str] = Counter()
     for own in found:
         rows.update(own.rows)
-    for name in (SPLITS[code] for code in spellings.values() if code != EXCLUDED and unknown):
+    for name in (SPLITS[code] for code in spellings.values() if code != EXCLUDED and unknown[code]):
         if not rows[name]:
             raise InputError(
                 f"--splits {job.splits}: no id of its {name} set is in the corpus, so that set "
@@ -198,7 +198,7 @@ def _kept(task: Task, files: RowFiles, split: Array) -> Given:
 
 def _match(
     stage: Stage, job: Audit, table: Table, view: View, corpus: Corpus, files: Sequence[RowFiles]
-) -> tuple[exchange.Delivered, int, bool, dict[str, int]]:
+) -> tuple[exchange.Delivered, list[int], bool, dict[str, int]]:
     """Each block's `_LISTED` records, and `unknown_ids`, `has_repeats` and `spellings`."""
     parts = stage.budget.parts((corpus.rows + table.rows) * _LISTED.itemsize)
     by_id, by_block = (Exchange(_LISTED, n, stage.budget.fan_out) for n in (parts, len(files)))
@@ -230,7 +230,7 @@ def _match(
         )
     return (
         by_block.deliver(stage, "placed", flatten(spills)),
-        sum(unknown),
+        np.sum(unknown, axis=0).tolist(),
         sum(distinct) < table.rows,
         dict(ChainMap(*met)),
     )
@@ -253,14 +253,14 @@ def _list(task: Task, run: Block, view: View, to: Exchange) -> tuple[list[Spill]
 
 def _meet(
     task: Task, ids: Sequence[Parcel], listed: Sequence[Parcel], block_rows: int, to: Exchange
-) -> tuple[list[Spill], int, int, list[int]]:
+) -> tuple[list[Spill], list[int], int, list[int]]:
     ours, theirs = exchange.load(ids, HASHED), exchange.load(listed, _LISTED)
     first = first_equal(*theirs["hash"].T)
     for row in np.flatnonzero(theirs["split"] != theirs["split"][first])[:1]:
-        return [], 0, 0, theirs["position"][[first[row], row]].tolist()
+        return [], [], 0, theirs["position"][[first[row], row]].tolist()
     theirs = theirs.compress(first == np.arange(len(first)))
     index, is_known = find_hashes(ours["hash"], theirs["hash"])
-    unknown = int(np.sum(~is_known & (theirs["split"] != EXCLUDED)))
+    unknown = np.bincount(theirs["split"][~is_known], minlength=len(SPLITS))[:EXCLUDED].tolist()
     theirs = theirs.compress(is_known)
     theirs["position"] = ours["position"][index[is_known]]
     theirs["bucket"] = theirs["position"] // block_rows

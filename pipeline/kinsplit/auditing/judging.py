@@ -17,10 +17,11 @@ from kinsplit.groups.forest import BY_PAIR, LINK
 from kinsplit.groups.members import Grouped
 from kinsplit.groups.past import is_held_out
 from kinsplit.inspections import Audit
-from kinsplit.output import overview, tallies
+from kinsplit.output import coverage, overview, tallies
 from kinsplit.reading.corpus import Corpus
+from kinsplit.reading.keys import KEYED
 from kinsplit.reading.times import UNDATED
-from kinsplit.report import Balance
+from kinsplit.report import Balance, Coverage
 from kinsplit.runtime import exchange
 from kinsplit.runtime.exchange import Parcel, flatten
 from kinsplit.runtime.tasks import Stage, Task
@@ -41,13 +42,13 @@ class Judged(NamedTuple):
     pair_counts: list[list[int]]
     sums: GroupSums
     balance: dict[str, Balance]
+    coverage: dict[str, Coverage]
 
 
 class _Terms(NamedTuple):
     #: For each split, the last time of the earlier sets.
     last_times: list[int]
-    #: The number of `--group-by` keys. Later numbers are those of `--pairs`.
-    keys: int
+    job: Audit
     scrutiny: Scrutiny | None
 
 
@@ -57,6 +58,7 @@ class _Block(NamedTuple):
     counts: dict[str, int]
     pair_counts: list[list[int]]
     tally_url: str
+    coverage: dict[str, Coverage]
 
 
 def judge(
@@ -72,7 +74,7 @@ def judge(
     """`ties` are from the seal, and `links` are any further pairs."""
     ends = [given.times.get(name, (UNDATED, UNDATED))[1] for name in SPLITS]
     last_times = [max(ends[:n], default=UNDATED) for n in range(len(SPLITS))]
-    terms = _Terms(last_times, len(job.group_by), scrutiny)
+    terms = _Terms(last_times, job, scrutiny)
     direct, (values, sums) = (
         sharing.deliver_ties(stage, blocks, ties, links),
         sharing.earliest(stage, blocks),
@@ -89,6 +91,7 @@ def judge(
         np.sum([own.pair_counts for own in found], axis=0).tolist(),
         sums,
         tallies.balances(stage, job, corpus, [own.tally_url for own in found]),
+        coverage.by_set([own.coverage for own in found]),
     )
 
 
@@ -105,17 +108,18 @@ def _judge(
 ) -> _Block:
     rows, start = block.load(), block.source.block.start
     split, best = splits_of(rows), np.empty(0, TIE)
-    is_held = is_held_out(split)
+    # Later numbers than those of the keys are those of --pairs.
+    is_held, keys = is_held_out(split), len(terms.job.group_by)
     by_pair, by_key, has_twin = np.zeros((3, len(split)), bool)
     shared = [sharing.ties_by_value(block, rows, values)]
     for ties in chain(exchange.stream(task, direct, TIE), shared):
         own, key = ties["position"] - start, ties["key"]
-        is_pair = (key == BY_PAIR) | (key >= terms.keys)
+        is_pair = (key == BY_PAIR) | (key >= keys)
         has_twin[own[is_pair & (ties["partner_split"] == split[own])]] = True
         is_leak = is_held[own] & (ties["partner_split"] < split[own])
         by_pair[own[is_leak & is_pair]] = True
         by_key[own[is_leak & ~is_pair & (key != BY_GROUP)]] = True
-        best = _closest(np.concatenate([best, ties.compress(is_leak)]), terms.keys)
+        best = _closest(np.concatenate([best, ties.compress(is_leak)]), keys)
     by_chain = is_held & (rows.group_mark < split) & ~by_pair & ~by_key
     by_time = is_held & (rows.time != UNDATED) & (rows.time <= np.array(terms.last_times)[split])
     ways = dict(zip(WAYS, (by_pair, by_key, by_chain, by_time), strict=True))
@@ -141,4 +145,7 @@ def _judge(
         },
         [own.tolist() for own in by_split],
         tallies.write(task.url("tally"), rows, block.source.files.load_values(), parts),
+        coverage.count(
+            terms.job, rows, exchange.load(block.source.files.keys, KEYED), start, parts
+        ),
     )

@@ -77,7 +77,7 @@ def _anew(
         and any(2 * judged.counts[f"{n} unlabelled"] > given.rows[n] for n in _HELD_OUT)
     ):
         # The set's labels are hidden, and with --label its rows would be excluded.
-        settings |= {"label": None, "label_type": None}
+        settings |= {"label": None, "label_type": None, "keep_na_labels": None}
     if job.time and judged.counts["train undated"]:
         settings["undated"] = "train"
     return settings, keeps_sets

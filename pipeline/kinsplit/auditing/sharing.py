@@ -11,7 +11,7 @@ from kinsplit.auditing.comparing import TIE
 from kinsplit.auditing.given import splits_of
 from kinsplit.groups.forest import LINK
 from kinsplit.groups.members import Grouped, Members
-from kinsplit.reading.rows import KEYED
+from kinsplit.reading.keys import KEYED
 from kinsplit.runtime import exchange
 from kinsplit.runtime.exchange import BUCKET, Delivered, Exchange, Parcel, Spill, flatten
 from kinsplit.runtime.tasks import Stage, Task

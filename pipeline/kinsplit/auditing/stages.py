@@ -8,7 +8,7 @@ import numpy as np
 
 from kinsplit.assignment.rules import EXCLUDED, SPLITS, TRAIN
 from kinsplit.auditing import figures, given, judging, listing, repair
-from kinsplit.auditing.comparing import Compared, Scrutiny, compare
+from kinsplit.auditing.comparing import Compared, Scrutiny, compare, count_unsealed
 from kinsplit.groups import merge
 from kinsplit.groups.members import Grouped
 from kinsplit.groups.stage import Grouping, group
@@ -83,6 +83,10 @@ class _Auditor:
         ties = flatten(own.ties for own in self.rounds)
         judged = self._run("judge", judging.judge, job, corpus, sets, blocks, scrutiny, ties, links)
 
+        leaks, mended = figures.leaks(job, sets, judged, is_sample), None
+        if passed := figures.is_within(job, leaks):
+            figures.refuse_unchecked(job, sets, judged)
+
         self.key, files = digest(self.key, planned.claim.token), []
         if is_kept:
             files = self._run(
@@ -90,17 +94,19 @@ class _Auditor:
             )
         rows = examples.Rows.of(job, corpus, blocks, gathered.joined, given.placed)
         seen = self._run("publish", overview.survey, rows, judged.pairs, sets.times)
-        leaks, mended = figures.leaks(job, sets, judged, is_sample), None
         if is_kept and any(own.rows for own in leaks.values()):
             mended = repair.repair(job, planned, sets, judged, self.origin)
         labels = Disagreements(
             pairs=sum(own.labelled_pairs for own in self.rounds),
             disagreeing=sum(own.disagreeing_pairs for own in self.rounds),
         )
+        common = inspected(plan, gathered.inputs)
         report = AuditReport(
-            **inspected(plan, gathered.inputs),
-            passed=figures.is_within(job, leaks),
-            verdict=figures.verdict(job, sets, judged, leaks),
+            **common,
+            passed=passed,
+            coverage=judged.coverage,
+            unknown_ids=dict(zip(SPLITS, sets.unknown_ids, strict=False)),
+            verdict=figures.verdict(job, common["inputs"], sets, judged, leaks),
             seal="sample" if is_sample else "exact" if scrutiny else "none",
             leaks=leaks,
             sizes=figures.sizes(job, sets, judged),
@@ -136,6 +142,8 @@ class _Auditor:
         """Seal until no pair leaves a group that has a held-out row and has not reached train."""
         sources, sealed = [block.source for block in blocks], [list[Parcel]() for _ in blocks]
         while True:
+            if cost.may_be_refused(self.job, rows := self.planned.corpus.rows):
+                cost.check(self.job, self._run("outlook", count_unsealed, blocks, sealed), rows)
             own = list(zip(blocks, coded, strict=True))
             sealed, found = self._run("seal", compare, scrutiny, own, sealed)
             self.rounds.append(found)

@@ -15,7 +15,7 @@ from kinsplit.groups.forest import LINK
 from kinsplit.groups.members import Grouped, Members
 from kinsplit.kernel.exact import TOLERANCE
 from kinsplit.output import examples
-from kinsplit.reading.rows import KEYED
+from kinsplit.reading.keys import KEYED
 from kinsplit.runtime import exchange
 from kinsplit.runtime.exchange import Parcel, flatten
 from kinsplit.runtime.tasks import Stage, Task
@@ -103,7 +103,9 @@ def _values(block: Grouped, rows: Members, scale: Scale) -> Array:
     if scale.label_column is not None:
         values[:, 0] = rows.label_hashes(scale.label_column)
     keyed = exchange.load(block.source.files.keys, KEYED)
-    values[keyed["position"] - block.source.block.start, 1 + keyed["key"]] = keyed["hash"][:, 0]
+    # Rows with lists agree if they have the same values.
+    cells = (keyed["position"] - block.source.block.start, 1 + keyed["key"])
+    np.add.at(values, cells, keyed["hash"][:, 0])
     return values
 
 

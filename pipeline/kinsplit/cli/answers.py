@@ -23,7 +23,8 @@ def _row(own: Placed) -> str:
         if own.group_rows > 1
         else "a group by itself"
     )
-    return f"{brief(own.id, 200)}{label}: {own.split}, {group} ({own.shard}, row {own.row})"
+    place = "" if own.shard is None else f" ({own.shard}, row {own.row})"
+    return f"{brief(own.id, 200)}{label}: {own.split}, {group}{place}"
 
 
 def _link(own: Link) -> str:
@@ -40,7 +41,9 @@ def of_explanation(answer: Explanation) -> str:
     if answer.other:
         lines.append(entry("Other", _row(answer.other)))
         if answer.chain is None or answer.chain_length is None:
-            lines.append(entry("Chain", "None: the two rows are in different groups."))
+            is_apart = answer.row.group != answer.other.group
+            cause = "the two rows are in different groups" if is_apart else "it is in the vault"
+            lines.append(entry("Chain", f"None: {cause}."))
         else:
             steps, half = list(map(_link, answer.chain)), len(answer.chain) // 2
             if left_out := answer.chain_length - len(steps):

@@ -18,6 +18,15 @@ from kinsplit.settings import Settings, flag, given
 _MAX_JOB_FILE_BYTES = 2**24
 
 
+def _only_value(_: click.Context, option: click.Parameter, values: Sequence[str]) -> str | None:
+    """By itself, click would keep the last value and silently drop the others."""
+    if len(values) > 1:
+        raise click.UsageError(
+            f"{option.opts[0]} takes one value, and is given {len(values)} times."
+        )
+    return values[0] if values else None
+
+
 def options_of(model: type[Settings]) -> list[click.Parameter]:
     """One option for each setting. All arrive as text, for the model to validate."""
     options: list[click.Parameter] = []
@@ -37,7 +46,8 @@ def options_of(model: type[Settings]) -> list[click.Parameter]:
             click.RichOption(
                 [flag(field.alias or name)],
                 is_flag=field.annotation is bool,
-                multiple=is_repeatable,
+                multiple=field.annotation is not bool,
+                callback=None if is_repeatable or field.annotation is bool else _only_value,
                 default=None,
                 metavar=about["metavar"] or (None if field.annotation is bool else "CHOICE"),
                 help=text + " Repeatable." * is_repeatable,

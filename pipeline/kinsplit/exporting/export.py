@@ -88,13 +88,12 @@ def _write(path: Path, finished: Finished, settings: Exporting, sets: Sets) -> d
 
     if is_csv and path.suffix.lower() == ".csv":
         whole = (own for name in rows for own in sets.batches(name))
-        tables.write_csv(path, sets.schema, whole, escapes=settings.spreadsheet)
+        tables.write_csv(path, sets.schema, whole, settings)
         return rows
     path.mkdir()
     if is_csv:
         for name in rows:
-            own = sets.batches(name)
-            tables.write_csv(path / f"{name}.csv", sets.schema, own, escapes=settings.spreadsheet)
+            tables.write_csv(path / f"{name}.csv", sets.schema, sets.batches(name), settings)
     elif settings.format == "huggingface":
         for name in rows:
             own = (t.drop_columns(["split", "reason"]) for t in sets.batches(name) if len(t))
@@ -107,5 +106,7 @@ def _write(path: Path, finished: Finished, settings: Exporting, sets: Sets) -> d
     elif settings.format == "datacomp":
         keys.write_uids(path, {name: keyed(name) for name in rows}, rows)
     else:
-        keys.write_key_lists(path, {name: keyed(name) for name in rows}, finished.state.starts)
+        hides_test = any(map(outputs.is_hidden, finished.under("manifest/test")))
+        by_set = {name: keyed(name) for name in rows}
+        keys.write_key_lists(path, by_set, finished.state.starts, hides_test=hides_test)
     return rows

@@ -19,6 +19,8 @@ from kinsplit.reading import formats, sql, values
 UID = np.dtype("u8,u8")
 _SORT_BYTES = 2**29
 _KEYS = pa.schema({"split": pa.string(), "list": pa.large_string(), "key": pa.large_binary()})
+#: In place of the shard of a row whose place a vault hides.
+_HIDDEN = ""
 #: For each set, tables of `shard`, `row` and the key.
 Keyed = Mapping[str, Iterable[pa.Table]]
 
@@ -45,12 +47,18 @@ def _sample_keys(table: pa.Table) -> tuple[pa.Array, pa.Array]:
     keys = values.as_bytes(table.columns[-1].combine_chunks())
     # WebDataset ends a key at the first dot of the file's name.
     keys = pc.replace_substring_regex(keys, r"\.[^/]*$", "", max_replacements=1)
-    return table["shard"], _checked(table, keys, r"^[^\n\r]+$", "a key on one line")
+    return table["shard"].fill_null(_HIDDEN), _checked(
+        table, keys, r"^[^\n\r]+$", "a key on one line"
+    )
 
 
 @contextmanager
 def _gathered(
-    folder: Path, sets: Keyed, spell: Callable[[pa.Table], tuple[pa.Array, pa.Array]], hint: str
+    folder: Path,
+    sets: Keyed,
+    spell: Callable[[pa.Table], tuple[pa.Array, pa.Array]],
+    hint: str,
+    unique_by: str = "key",
 ) -> Iterator[Callable[[str], duckdb.DuckDBPyRelation]]:
     """Gives the keys of a set, once no key is in two. DuckDB works on disk if need be."""
     path = folder / "keys.parquet"
@@ -67,7 +75,7 @@ def _gathered(
             batches = pq.ParquetFile(file).iter_batches()
             return database.from_arrow(pa.RecordBatchReader.from_batches(_KEYS, batches))
 
-        ends = read().aggregate("key, min(split) AS a, max(split) AS b", "list, key")
+        ends = read().aggregate("key, min(split) AS a, max(split) AS b", unique_by)
         for key, one, other in ends.filter("a <> b").limit(1).fetchall():
             raise InputError(
                 f"The key {values.shown(key)[:60]!r} is in both {one} and {other}, so the export "
@@ -90,19 +98,25 @@ def write_uids(folder: Path, sets: Keyed, rows: Mapping[str, int]) -> None:
                     )
 
 
-def write_key_lists(folder: Path, sets: Keyed, shards: Iterable[str]) -> None:
-    """Each shard has a list in each set, so `00042.parquet` and `00042.tar` have `00042.txt`."""
+def write_key_lists(folder: Path, sets: Keyed, shards: Iterable[str], *, hides_test: bool) -> None:
+    """Each shard has a list in each set, so `00042.parquet` and `00042.tar` have `00042.txt`.
+
+    A test set whose places are hidden has one list for all shards, `keys.txt`.
+    """
     lists = {own: posixpath.normpath(f"/{formats.stem(own)}.txt").lstrip("/") for own in shards}
     if len({*lists.values()}) < len(lists):
         raise InputError("Two shards have one name but for their endings. Rename one.")
     hint = " WebDataset ends a key at the first dot of its file name."
-    with _gathered(folder, sets, _sample_keys, hint) as keys_of:
+    with _gathered(
+        folder, sets, _sample_keys, hint, "key" if hides_test else "list, key"
+    ) as keys_of:
         for name in sets:
-            for path in (folder / name / own for own in lists.values()):
+            names = {_HIDDEN: "keys.txt"} if hides_test and name == "test" else lists
+            for path in (folder / name / own for own in names.values()):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.touch()
             for batch in filter(len, keys_of(name).to_arrow_reader(2**16)):
                 starts = run_starts(batch["list"].dictionary_encode().indices.to_numpy()).tolist()
                 for start, stop in zip(starts, [*starts[1:], len(batch)], strict=True):
-                    with (folder / name / lists[batch["list"][start].as_py()]).open("ab") as file:
+                    with (folder / name / names[batch["list"][start].as_py()]).open("ab") as file:
                         file.write(b"\n".join(batch["key"][start:stop].to_pylist()) + b"\n")

@@ -9,13 +9,18 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from kinsplit.errors import InputError
 from kinsplit.reading import column_types, sql, values
+from kinsplit.requests import Exporting
 
 #: What a spreadsheet leaves alone: it begins with a letter, and is no truth value and no date.
 _PLAIN = r"^\pL"
 _CONVERTED = (
     r"(?i)^(true|false|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\pL*[-/., ]*\d.*)\s*$"
 )
+#: What a spreadsheet would run. Many ids begin with `-`, so that needs a call or an operator too.
+_FORMULA = r"^\s*([=+@]\s*\S|-.*[(|!=+*^&])"
+_NUMBER = r"^\s*[-+][\d.,]+([eE][-+]?\d+)?\s*$"
 #: A spreadsheet keeps 15 digits.
 _EXACT_BELOW = 10**15
 _FILE_BYTES = 2**28
@@ -47,7 +52,23 @@ def _escaped(own: pa.Array, *, is_name: bool = False) -> pa.Array:
     return pc.if_else(pc.or_(is_safe, pc.equal(text, "")), text, marked)
 
 
-def write_csv(path: Path, schema: pa.Schema, tables: Iterable[pa.Table], *, escapes: bool) -> None:
+def _refuse_formulas(what: str, cells: pa.Array) -> None:
+    if not values.is_text(cells.type):
+        return
+    rules = (f"(?s){_FORMULA}", _NUMBER)
+    is_formula = pc.and_not(*(pc.match_substring_regex(cells, rule) for rule in rules))
+    for cell in cells.filter(is_formula)[:1].to_pylist():
+        raise InputError(
+            f"{what} has {cell[:60]!r}, which a spreadsheet would run as a formula. Pass "
+            "--spreadsheet to escape such text, or --verbatim if only programs read the file."
+        )
+
+
+def write_csv(
+    path: Path, schema: pa.Schema, tables: Iterable[pa.Table], settings: Exporting
+) -> None:
+    escapes = settings.spreadsheet
+
     def prepared(table: pa.Table) -> pa.Table:
         names, columns = table.column_names, list(map(_as_text, table.columns))
         if escapes:
@@ -56,6 +77,10 @@ def write_csv(path: Path, schema: pa.Schema, tables: Iterable[pa.Table], *, esca
                 for n, c in zip(names, columns, strict=True)
             ]
             names = _escaped(pa.array(names)).to_pylist()
+        elif not settings.verbatim:
+            _refuse_formulas("The header", pa.array(names))
+            for name, cells in zip(names, columns, strict=True):
+                _refuse_formulas(f"Column {name!r}", cells)
         return pa.table(columns, names)
 
     with path.open("wb") as file:

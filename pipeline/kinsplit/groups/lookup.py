@@ -9,8 +9,8 @@ import numpy as np
 from kinsplit.arrays import Array, Records, find_hashes, first_equal, records
 from kinsplit.names import folded
 from kinsplit.reading.columns import key_parts
+from kinsplit.reading.keys import KEYED
 from kinsplit.reading.row_files import RowFiles
-from kinsplit.reading.rows import KEYED
 from kinsplit.runtime import exchange
 from kinsplit.runtime.exchange import BUCKET, Delivered, Exchange, Parcel, Spill, flatten
 from kinsplit.runtime.tasks import Budget, Stage, Task
@@ -25,18 +25,13 @@ class Naming(NamedTuple):
     """Hashes of values that set one key's apart from another's, in any job."""
 
     keys: Sequence[str]
-    #: Whether letter case and spaces are ignored.
-    is_loose: bool = False
 
-    def named(self, hashes: Array, key: Array | int) -> Array:
+    def of(self, keyed: Records) -> Array:
         names = (sorted(map(folded, key_parts(name))) for name in self.keys)
         digests = (hashlib.sha256("+".join(own).encode()).digest()[:16] for own in names)
         salts = np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2)
-        result: Array = (hashes[:, :1] if self.is_loose else hashes) ^ salts[key]
+        result: Array = keyed["hash"] ^ salts[keyed["key"]]
         return result
-
-    def of(self, keyed: Records) -> Array:
-        return self.named(keyed["like"][:, None] if self.is_loose else keyed["hash"], keyed["key"])
 
 
 def plan(budget: Budget, blocks: Sequence[RowFiles], listed_values: int) -> Exchange:
@@ -71,7 +66,7 @@ def look_up(
 
 
 def found(files: RowFiles, naming: Naming, parcels: Sequence[Parcel]) -> Records:
-    """A block's `FOUND` records, by key and then by position."""
+    """A block's `FOUND` records, one for each value of a row."""
     keyed, known = exchange.load(files.keys, KEYED), exchange.load(parcels, VALUE)
     index, is_known = find_hashes(known["hash"], naming.of(keyed))
     keyed, theirs = keyed.compress(is_known), known["number"][index[is_known]]

@@ -23,7 +23,7 @@ def by_values(
     files = previous.under(ledger.VALUES)
     if not (job.group_by and files):
         return [[] for _ in blocks]
-    own, listed = [tied.files for tied in blocks], ledger.value_count(files)
+    own, listed = [tied.in_all_forms for tied in blocks], ledger.value_count(files)
     to = lookup.plan(stage.budget, own, listed)
     sent = flatten(stage.map("offer-values", offer_values, [(file, to) for file in files]))
     return lookup.look_up(stage, own, lookup.Naming(job.group_by), to, sent)

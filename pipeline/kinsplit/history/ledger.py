@@ -11,12 +11,16 @@ from kinsplit.arrays import Array, Records, records
 from kinsplit.errors import InputError
 from kinsplit.output.files import Written
 from kinsplit.reading import parquet
+from kinsplit.reading.keys import KeyForm
 from kinsplit.reading.listing import Listed
 from kinsplit.runtime import store
 from kinsplit.runtime.exchange import BUCKET
 
 STATE = "history/state.json"
 ROWS, ABSENT_ROWS, VALUES = "history/rows/", "history/absent/", "history/values/"
+#: The rows that a vault hides, in the order of their hashes. Nothing is reused for them, since that
+#: would need their places.
+HIDDEN_ROWS = "history/hidden/"
 #: The search's fit. These files, `cell` and `digest` mean something only to this `METHOD`, so a
 #: release that changes them takes another number, and searches earlier outputs' rows afresh.
 FIT, CODER, CELLS = "history/fit.json", "history/coder.npz", "history/cells.npz"
@@ -87,6 +91,8 @@ class State(BaseModel):
     shards: dict[str, list[Listed]]
     #: As in `Scope.typings`.
     typings: dict[str, str]
+    #: The forms in which the chain's runs have hashed the `VALUES`. Format 1 does not say.
+    key_forms: list[KeyForm] = ["cell"]
 
 
 class Kept(NamedTuple):

@@ -144,6 +144,11 @@ def _check_unchanged(listed: list[Listed], earlier: list[Listed], was: str) -> N
                 f"{file.url} is now named {name!r}, and was {old_name!r} in {was}. With "
                 "--positional-ids that changes its ids. Name the same folder and file as before."
             )
+        if name in by_name and not file.version:
+            raise InputError(
+                f"The store of {file.url} gives no version, so it may have changed since {was}. "
+                f"With --positional-ids its rows cannot be recognised. Use --id, {_START_ANEW}."
+            )
         if (old := by_name.get(name, file))[1:] != file[1:]:
             what = "size" if old.size != file.size else "version (ETag or modification time)"
             raise InputError(

@@ -79,6 +79,7 @@ def recall(
     by_id, asked = (Exchange(dtype, parts, budget.fan_out) for dtype in (ENTRY, _ROW))
     offers = [(f, n * state.block_rows, by_id) for n, f in enumerate(previous.under(ledger.ROWS))]
     offers += [(file, 0, by_id) for file in previous.under(ledger.ABSENT_ROWS)]
+    offers += [(file, 0, by_id) for file in previous.under(ledger.HIDDEN_ROWS)]
     old = by_id.deliver(stage, "old", flatten(stage.map("offer", _offer, offers)))
     new = asked.deliver(stage, "new", flatten(stage.map("ask", _ask, [(b, asked) for b in blocks])))
 
@@ -120,8 +121,9 @@ def _no_match(stage: Stage, previous: Previous, block: Tied) -> InputError:
 
 
 def _offer(task: Task, file: Kept, start: int, to: Exchange) -> list[Spill]:
-    entries = ledger.entries_in(file.table())
-    entries["position"] = start + np.arange(len(entries))
+    entries = ledger.entries_in(table := file.table())
+    has_gaps = "position" in table.column_names
+    entries["position"] = table["position"] if has_gaps else start + np.arange(len(entries))
     entries["bucket"] = entries["hash"][:, 0] % to.buckets
     return to.send(task.url("entries"), entries)
 
@@ -249,7 +251,7 @@ def _tell(
     rows = exchange.load(broken, _REPLY)["position"] - start
     own["fresh"][rows], own["proved"][rows] = True, False
     if trained:
-        found = lookup.found(tied.files, lookup.Naming(tied.keys), trained)
+        found = lookup.found(tied.in_all_forms, lookup.Naming(tied.keys), trained)
         own["limit"][found["position"] - start] = Place.TRAIN
     for ends in exchange.stream(task, partners, END):
         own["limit"][ends["position"] - start] = Place.TRAIN

@@ -28,11 +28,11 @@ from kinsplit.history.ledger import (
 from kinsplit.history.previous import Previous, id_shards
 from kinsplit.history.ties import Tied
 from kinsplit.job import Job
-from kinsplit.output import manifest
+from kinsplit.output import hidden, manifest
 from kinsplit.output.files import Staged, stage_file
 from kinsplit.reading.corpus import Corpus
+from kinsplit.reading.keys import KEYED
 from kinsplit.reading.listing import Listing
-from kinsplit.reading.rows import KEYED
 from kinsplit.runtime import exchange
 from kinsplit.runtime.digests import digest
 from kinsplit.runtime.exchange import Exchange, Parcel, Spill, flatten
@@ -74,6 +74,7 @@ class Chain(NamedTuple):
 class _Written(NamedTuple):
     file: Staged
     values: list[Spill]
+    hidden: list[Spill]
     giants: list[int]
     #: For each split, the sums of its ids' two hash words.
     sums: list[list[int]]
@@ -81,13 +82,21 @@ class _Written(NamedTuple):
 
 
 def remember(
-    stage: Stage, job: Job, corpus: Corpus, listing: Listing, sealed: Sealed, chain: Chain
+    stage: Stage,
+    job: Job,
+    corpus: Corpus,
+    listing: Listing,
+    sealed: Sealed,
+    chain: Chain,
+    hidden_rows: int,
 ) -> Remembered:
     previous, search, picks = chain.previous, chain.search, sealed.assignment.picks
     old_values = previous.under(ledger.VALUES) if previous else []
     by_value = lookup.plan(
         stage.budget, [own.files for own in chain.blocks], ledger.value_count(old_values)
     )
+    hidden_files = hidden.file_count(hidden_rows, corpus.block_rows)
+    by_id = Exchange(ENTRY, hidden_files, stage.budget.fan_out) if job.vault else None
     jobs = [
         (
             block,
@@ -96,6 +105,7 @@ def remember(
             search.cells[n] if search else [],
             sealed.assignment,
             by_value,
+            by_id,
             job.output,
         )
         for n, (block, tied) in enumerate(zip(sealed.blocks, chain.blocks, strict=True))
@@ -103,12 +113,16 @@ def remember(
     written = stage.map("remember", _write_rows, jobs)
     files = [own.file for own in written]
     absent = enumerate(exchange.batches(chain.absent, min(_FILE_ROWS, corpus.block_rows)))
-    files += stage.map("absent", _write_absent, [(*own, job.output) for own in absent])
+    unplaced = [(ledger.ABSENT_ROWS, *batch, job.output) for batch in absent]
+    if by_id:
+        buckets = enumerate(by_id.deliver(stage, "hidden", flatten(own.hidden for own in written)))
+        unplaced += [(ledger.HIDDEN_ROWS, n, own, job.output) for n, own in buckets if own]
+    files += stage.map("absent", _write_by_hash, unplaced)
 
     sent = stage.map("old-values", offer_values, [(file, by_value) for file in old_values])
     values = by_value.deliver(stage, "values", flatten([*sent, *(own.values for own in written)]))
-    buckets = ((number, own, job.output) for number, own in enumerate(values) if own)
-    files += flatten(stage.map("values", _write_values, buckets))
+    filled = ((number, own, job.output) for number, own in enumerate(values) if own)
+    files += flatten(stage.map("values", _write_values, filled))
 
     proof = None
     if search and job.threshold and sealed.share == 1:
@@ -132,6 +146,7 @@ def remember(
         giants=sorted({*flatten(own.giants for own in written)}),
         shards=id_shards(job, listing, previous),
         typings=corpus.recipe.typings,
+        key_forms=sorted({corpus.recipe.key_form, *(previous.state.key_forms if previous else ())}),
     )
     files.append(stage.one("state", _write_state, state, job.output))
     sums = np.array([own.sums for own in written], np.uint64).sum(axis=0).tolist()
@@ -175,6 +190,7 @@ def _write_rows(
     cells: Sequence[Parcel],
     assignment: Assignment,
     by_value: Exchange,
+    hidden_by_id: Exchange | None,
     output: str,
 ) -> _Written:
     rows, hashes = block.load(), tied.files.load_hashes()
@@ -197,6 +213,14 @@ def _write_rows(
         entries["fold"][split == TRAIN] = assignment.fold_of(rows)[split == TRAIN]
     entries["sealed"][exchange.load(sealed, INDEX)] = True
     path = f"{ledger.ROWS}part-{tied.block.number:05}.parquet"
+    table, hidden_spills = ledger.of_entries(entries), []
+    if hidden_by_id:
+        is_hidden = manifest.placed(assignment, True, rows)[1]
+        table = table.append_column("position", [tied.block.positions]).filter(~is_hidden)
+        entries = entries.compress(is_hidden)
+        entries["digest"], entries["cell"] = NO_DIGEST, 0
+        entries["bucket"] = entries["hash"][:, 0] % hidden_by_id.buckets
+        hidden_spills = hidden_by_id.send(task.url("hidden"), entries)
 
     keyed = exchange.load(tied.files.keys, KEYED)
     keyed = keyed.compress(place[keyed["position"] - tied.block.start] == Place.TRAIN.value)
@@ -207,19 +231,21 @@ def _write_rows(
         changes[f"{name} retired"] = int(np.sum((was == code) & is_bridged))
     changes["bridged"] = int(is_bridged.sum())
     return _Written(
-        manifest.write_parquet(task, output, path, ledger.of_entries(entries)),
+        manifest.write_parquet(task, output, path, table),
         lookup.send(by_value, task.url("values"), values, 0),
+        hidden_spills,
         np.unique(rows.group[is_giant]).tolist(),
         [[0, 0], *(hashes[split == code].sum(axis=0).tolist() for code in range(1, EXCLUDED))],
         changes,
     )
 
 
-def _write_absent(task: Task, number: int, parcels: Sequence[Parcel], output: str) -> Staged:
-    table = ledger.of_entries(exchange.load(parcels, ENTRY))
-    return manifest.write_parquet(
-        task, output, f"{ledger.ABSENT_ROWS}part-{number:05}.parquet", table
-    )
+def _write_by_hash(
+    task: Task, folder: str, number: int, parcels: Sequence[Parcel], output: str
+) -> Staged:
+    entries = exchange.load(parcels, ENTRY)
+    table = ledger.of_entries(entries.take(np.argsort(entries["hash"][:, 0])))
+    return manifest.write_parquet(task, output, f"{folder}part-{number:05}.parquet", table)
 
 
 def _write_values(task: Task, number: int, parcels: Sequence[Parcel], output: str) -> list[Staged]:

@@ -12,8 +12,8 @@ from kinsplit.arrays import Array, scramble
 from kinsplit.groups import lookup
 from kinsplit.groups.known import END
 from kinsplit.kernel.digests import DIGEST, digests
+from kinsplit.reading.keys import KEYED
 from kinsplit.reading.row_files import RowFiles
-from kinsplit.reading.rows import KEYED
 from kinsplit.reading.shards import Block
 from kinsplit.reading.vectors import SPAN_BYTES, Vectors
 from kinsplit.runtime import exchange
@@ -30,6 +30,11 @@ class Tied(NamedTuple):
     #: `END` records of its rows, and a `DIGEST` of each vector. Both are empty without vectors.
     known: list[Parcel]
     vectors: list[Parcel]
+
+    @property
+    def in_all_forms(self) -> RowFiles:
+        """With its keys' values in each form that an earlier run may have stored."""
+        return self.files._replace(keys=self.files.keys + self.files.aliases)
 
     def digests(self, task: Task) -> Array:
         """Zero without vectors, since nothing else is worth reusing."""

@@ -11,17 +11,20 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from kinsplit.arrays import INDEX, Array
+from kinsplit.arrays import INDEX, Array, Mask
 from kinsplit.assignment.rules import EXCLUDED, REASONS, SPLITS, TRAIN, Assignment
 from kinsplit.groups.members import Grouped, Members
 from kinsplit.groups.past import Place, is_held_out
-from kinsplit.output import check_ties, manifest, tallies
+from kinsplit.job import Job
+from kinsplit.output import check_ties, coverage, manifest, tallies
 from kinsplit.output.check_ties import Sent, Ties, require
 from kinsplit.output.files import Staged
+from kinsplit.output.manifest import Private
+from kinsplit.reading.keys import KEYED
 from kinsplit.reading.shards import Block
 from kinsplit.reading.times import UNDATED
+from kinsplit.report import Coverage
 from kinsplit.runtime import exchange, store
 from kinsplit.runtime.exchange import Parcel
 from kinsplit.runtime.tasks import Task
@@ -41,6 +44,7 @@ class Checked(NamedTuple):
     bad_positions: list[int]
     tally_url: str
     sent: Sent
+    coverage: dict[str, Coverage]
 
 
 class Proof(NamedTuple):
@@ -50,27 +54,27 @@ class Proof(NamedTuple):
     sealed: list[Parcel]
     #: The links whose first row is in the block.
     links: list[Parcel]
-    has_vault: bool
+    #: Its rows that go to the vault.
+    private: list[Private]
 
 
 def check_block(
     task: Task,
-    output: str,
+    job: Job,
     files: Sequence[Staged],
     proof: Proof,
     assignment: Assignment,
     ties: Ties,
 ) -> Checked:
-    block, name = proof.block.source.block, f"{files[0].file.path} and its siblings"
+    block = proof.block.source.block
+    name = f"the manifests of block {block.number}"
     members, values = proof.block.load(), proof.block.source.files.load_values()
-    table, split = _read_back(output, files, block)
+    table, split, is_hidden = _read_back(job.output, files, proof.private, block, name)
     expected = {"id": values["id"], **manifest.describe_rows(proof.block, members, values)}
-    is_hidden = is_shown = np.zeros(len(split), bool)
-    if proof.has_vault:
-        is_hidden = manifest.placed(assignment, True, members)[1]
-        secrets = [own for own in ("label", "weight") if own in table.column_names]
-        is_shown = np.any([table[own].is_valid().to_numpy() for own in secrets], axis=0)
-    original = manifest.without_hidden(pa.table(expected), is_hidden)
+    if job.vault:
+        must_hide = manifest.placed(assignment, True, members)[1]
+        require(np.array_equal(is_hidden, must_hide), f"{name} show other rows than they should")
+    original = pa.table(expected)
     for column in expected:
         is_same = pa.table([table[column]], [column]).equals(original.select([column]))
         require(is_same, f"the column {column!r} of {name} differs from the input")
@@ -106,7 +110,9 @@ def check_block(
     unsealed[exchange.load(proof.sealed, INDEX)] = False
     require(np.array_equal(group, members.group), f"{name} have other groups than were sealed")
     limit = members.past["limit"]
-    rows = check_ties.Rows(block.start, split, fold, group, group_rows, unsealed, limit, is_shown)
+    rows = check_ties.Rows(block.start, split, fold, group, group_rows, unsealed, limit, is_hidden)
+    keyed = exchange.load(proof.block.source.files.keys, KEYED)
+    scored = {own: split == SPLITS.index(own) for own in job.held_out_sets} | {"folds": fold >= 0}
     parts = {own: split == code for code, own in enumerate(SPLITS[:EXCLUDED])}
     parts |= {
         fold_name(n): fold == n for n in range(assignment.folds.folds if assignment.folds else 0)
@@ -123,7 +129,7 @@ def check_block(
     may_be_late = assignment.keeps_sets and assignment.timed
     never = ~assignment.eligible(members) & ~members.filtered
     parts["never_held_out"] = never
-    if proof.has_vault:
+    if job.vault:
         parts[tallies.SHOWN] = ~is_hidden
     if assignment.timed:
         parts |= {f"{p.name}_window": p.window.holds(members.time) for p in assignment.picks}
@@ -135,7 +141,8 @@ def check_block(
         late_rows=int(assignment.judge(members).late.sum()) if may_be_late else 0,
         bad_positions=block.positions[members.bad & ~members.filtered][:_EXAMPLES].tolist(),
         tally_url=tallies.write(task.url("tally"), members, values, parts),
-        sent=check_ties.send(task, ties, rows, proof.block.source.files.keys, proof.links),
+        sent=check_ties.send(task, ties, rows, keyed, proof.links),
+        coverage=coverage.count(job, members, keyed, block.start, scored),
     )
 
 
@@ -162,20 +169,22 @@ def _check_past(rows: Members, split: Array, name: str) -> None:
     require(not (is_old & is_held_out(split)).any(), f"{name} top up a set with an old row")
 
 
-def _read_back(output: str, files: Sequence[Staged], block: Block) -> tuple[pa.Table, Array]:
-    """The files' rows and split codes in position order. Each row must be there once."""
-    tables, codes = [], []
+def _read_back(
+    output: str, files: Sequence[Staged], private: Sequence[Private], block: Block, name: str
+) -> tuple[pa.Table, Array, Mask]:
+    """The rows, their splits and which are hidden, in position order. Each must be there once."""
+    tables = []
     contents = store.together(output, *(partial(own.read, output) for own in files))
     for own, data in zip(files, contents, strict=True):
         url, folder = own.file.path, own.file.path.split("/")[1]
         try:
-            table = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+            table = manifest.from_parquet(data)
         except (pa.ArrowException, OSError):
             raise check_ties.broken(f"{url} cannot be read") from None
         require(set(table["split"].unique().to_pylist()) <= {folder}, f"{url} has another split")
         tables.append(table)
-        codes.append(np.full(len(table), SPLITS.index(folder), np.int8))
-    table = pa.concat_tables(tables)
+    shown_rows = sum(map(len, tables))
+    table = pa.concat_tables([*tables, *(part.table() for part in private)])
     names = pa.array([piece.name for piece in block.pieces], table["shard"].type)
     piece = pc.index_in(table["shard"], names).fill_null(0).to_numpy()
     sizes = np.array([p.stop - p.start for p in block.pieces])
@@ -184,9 +193,10 @@ def _read_back(output: str, files: Sequence[Staged], block: Block) -> tuple[pa.T
     order = np.argsort(index, kind="stable")
     require(
         np.array_equal(index[order], np.arange(sizes.sum())),
-        f"{files[0].file.path} and its siblings lose or repeat a row",
+        f"{name} lose or repeat a row",
     )
-    return table.take(order), np.concatenate(codes)[order]
+    split = pc.index_in(table["split"], pa.array(SPLITS)).to_numpy().astype(np.int8)
+    return table.take(order), split[order], order >= shown_rows
 
 
 def check_time(times: dict[str, tuple[int, int]], names: Sequence[str], gap: int) -> None:

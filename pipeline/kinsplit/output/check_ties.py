@@ -10,7 +10,6 @@ from kinsplit.assignment.rules import EXCLUDED, SPLITS, TEST, TRAIN
 from kinsplit.errors import BrokenPromiseError
 from kinsplit.groups.forest import LINK
 from kinsplit.groups.keys import first_with_value
-from kinsplit.reading.rows import KEYED
 from kinsplit.runtime import exchange, scratch
 from kinsplit.runtime.exchange import BUCKET, Exchange, Parcel, Spill
 from kinsplit.runtime.tasks import Budget, Task
@@ -33,7 +32,9 @@ _SHARE = np.dtype(
 _SENT_APART = 1000
 _VALUE = np.dtype([("hash", np.uint64, 2), ("group", np.int64), ("key", np.int32), BUCKET])
 #: A link, and the group of its first row. Those of the seal and of --pairs may close a cycle.
-END = np.dtype([("link", LINK), ("group", np.int64), ("in_forest", bool), BUCKET])
+END = np.dtype(
+    [("link", LINK), ("group", np.int64), ("in_forest", bool), ("is_hidden", bool), BUCKET]
+)
 
 
 def broken(fault: str) -> BrokenPromiseError:
@@ -75,8 +76,8 @@ class Rows(NamedTuple):
     unsealed: Mask
     #: The latest split that earlier runs allow each row.
     limit: Array
-    #: With a vault, the rows that have a label or a weight.
-    shown: Mask
+    #: The rows that go to the vault.
+    hidden: Mask
 
 
 class Sent(NamedTuple):
@@ -85,6 +86,8 @@ class Sent(NamedTuple):
     links: list[Spill]
     #: Each row's group, as int64, for the links that end here.
     groups_url: str
+    #: The hidden rows, as `INDEX`.
+    hidden: list[Parcel]
 
 
 def send_links(task: Task, parcels: Sequence[Parcel], in_forest: bool, ties: Ties) -> list[Spill]:
@@ -93,16 +96,14 @@ def send_links(task: Task, parcels: Sequence[Parcel], in_forest: bool, ties: Tie
     return ties.links.send(task.url("links"), ends)
 
 
-def send(
-    task: Task, ties: Ties, rows: Rows, keys: Sequence[Parcel], links: Sequence[Parcel]
-) -> Sent:
+def send(task: Task, ties: Ties, rows: Rows, keyed: Records, links: Sequence[Parcel]) -> Sent:
     shares = records(
         _SHARE,
         group=rows.group,
         stated_rows=rows.group_rows,
         rows=np.eye(len(SPLITS), dtype=np.uint32).take(rows.split, axis=0),
         unsealed=rows.unsealed,
-        shown=rows.shown,
+        shown=~rows.hidden,
         limit=rows.limit,
         fold=rows.fold,
         bucket=rows.group % ties.groups.buckets,
@@ -111,7 +112,6 @@ def send(
     large, sums = _by_group(shares.compress(is_large))
     large["rows"] = sums
 
-    keyed = exchange.load(keys, KEYED)
     values = records(
         _VALUE,
         hash=keyed["hash"],
@@ -125,6 +125,7 @@ def send(
     for number, batch in enumerate(exchange.batches(links, most)):
         ends = exchange.load(batch, END)
         ends["group"] = rows.group[ends["link"]["a"] - rows.start]
+        ends["is_hidden"] = rows.hidden[ends["link"]["a"] - rows.start]
         ends["bucket"] = ends["link"]["b"] // ties.block_rows
         link_spills += ties.links.send(task.url(f"links{number}"), ends)
     scratch.write_array(task.url("group"), rows.group)
@@ -134,6 +135,7 @@ def send(
         ties.values.send(task.url("values"), _one_group_each(values)),
         link_spills,
         task.url("group"),
+        exchange.put(task.url("hidden"), np.flatnonzero(rows.hidden)),
     )
 
 
@@ -169,7 +171,9 @@ class GroupSums(NamedTuple):
     unsealed: int
 
 
-def check_groups(task: Task, parcels: Sequence[Parcel], is_sealed: bool) -> GroupSums:
+def check_groups(
+    task: Task, parcels: Sequence[Parcel], is_sealed: bool, has_vault: bool
+) -> GroupSums:
     groups, rows = _by_group(exchange.load(parcels, _SHARE))
     faults = {
         "crosses two splits": (rows[:, :EXCLUDED] > 0).sum(axis=1) > 1,
@@ -177,7 +181,9 @@ def check_groups(task: Task, parcels: Sequence[Parcel], is_sealed: bool) -> Grou
         "is held out with a row or a key's value that has trained": (
             rows[:, TRAIN + 1 : EXCLUDED].any(axis=1) & (groups["limit"] == TRAIN)
         ),
-        "is in test, and shows a label that the vault hides": (rows[:, TEST] > 0) & groups["shown"],
+        "is in test, and shows a label that the vault hides": (rows[:, TEST] > 0)
+        & groups["shown"]
+        & has_vault,
         "is held out with a row that was not sealed": (
             rows[:, TRAIN + 1 : EXCLUDED].any(axis=1) & groups["unsealed"] & is_sealed
         ),

@@ -11,7 +11,8 @@ from kinsplit.errors import OutputTakenError
 from kinsplit.inspection_reports import REPORTS
 from kinsplit.job import Job
 from kinsplit.output.files import CLAIM, PAGE, REPORT, SUCCESS, Success
-from kinsplit.reading.listing import FOLDERS, Listing
+from kinsplit.reading.folders import FOLDERS
+from kinsplit.reading.listing import Listing
 from kinsplit.report import FORMAT_VERSION, Findings
 from kinsplit.runtime import store
 from kinsplit.runtime.digests import digest
@@ -83,6 +84,15 @@ def taken(output: str, difference: str = "", *, is_finished: bool = True) -> Out
         f"{output} holds {state} of another job{': ' * bool(difference)}{difference}. "
         f"Choose another --output{remedy}."
     )
+
+
+def check_known_to_be_same(output: str, listing: Listing) -> None:
+    """For an output that holds a result of these settings, and of shards of these sizes."""
+    for url in listing.unversioned[:1]:
+        raise OutputTakenError(
+            f"{output} holds a result of these settings, but the store of {url} gives no version, "
+            "so it may have changed since. Choose another --output, or copy the shards."
+        )
 
 
 def _setting(claim: Claim, name: str) -> object:

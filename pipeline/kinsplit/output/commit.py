@@ -23,7 +23,7 @@ from kinsplit.output.files import (
     data_files,
     written,
 )
-from kinsplit.reading.listing import FOLDERS
+from kinsplit.reading.folders import FOLDERS
 from kinsplit.report import FORMAT_VERSION, Findings
 from kinsplit.runtime import store
 from kinsplit.runtime.store import OWN

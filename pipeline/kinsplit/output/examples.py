@@ -132,7 +132,8 @@ def _tell(
             fields["split"] = SPLITS[split[row]]
         if "label" in table.column_names and not is_hidden[row]:
             fields["label"] = label_text(table["label"][row].as_py())
-        if (url := urls[row].as_py()) and len(url) <= _MOST_URL_CHARACTERS:
+        # A path often has the class in it.
+        if not is_hidden[row] and (url := urls[row].as_py()) and len(url) <= _MOST_URL_CHARACTERS:
             shard = own.pieces[np.searchsorted(ends, row, "right")].url
             fields["image"] = _as_url(values.shown(url).strip(), shard)
     return [Row(**fields) for fields in told]

@@ -10,8 +10,17 @@ from kinsplit.output.claim import Claim
 from kinsplit.output.stage import Published
 from kinsplit.reading.corpus import Corpus
 from kinsplit.reading.times import moment
-from kinsplit.report import Fold, Groups, Guarantee, Inputs, Plan, Recall, Report, Search, Size
-from kinsplit.seal import cost
+from kinsplit.report import (
+    Balance,
+    Fold,
+    Groups,
+    Inputs,
+    Plan,
+    Recall,
+    Report,
+    Search,
+    Size,
+)
 from kinsplit.seal.rounds import Sealed
 from kinsplit.search.fit import Fit
 from kinsplit.version import __version__
@@ -56,8 +65,7 @@ def results(
         "excluded": {name: published.rows[name] for name in REASONS if published.rows[name]},
         "train_only": published.train_only,
         "groups": _groups(sealed, published),
-        "balance": published.balance,
-        "guarantee": _guarantee(job, sealed),
+        "balance": _balance(job, sealed, published),
     }
     if fit:
         pairs, missed = sealed.rounds[0].pairs, sealed.rounds[0].missed_pairs
@@ -72,6 +80,13 @@ def results(
             seal_sketch=fit.seal_sketch,
         )
     return sections
+
+
+def _balance(job: Job, sealed: Sealed, published: Published) -> dict[str, Balance]:
+    if not (job.label and sealed.assignment.holds_out_classes):
+        return published.balance
+    whole = {"holds_out_classes": True, "stratified": False}
+    return published.balance | {job.label: published.balance[job.label].model_copy(update=whole)}
 
 
 def span(times: dict[str, tuple[int, int]], name: str) -> dict[str, Any]:
@@ -119,57 +134,4 @@ def _groups(sealed: Sealed, published: Published) -> Groups:
         never_held_out_share=published.never_held_out / (rows - published.rows["filtered"]),
         cut_giants=sum(sealed.cut_giants.values()),
         cut_rows=sum(size * count for size, count in sealed.cut_giants.items()),
-    )
-
-
-def _guarantee(job: Job, sealed: Sealed) -> Guarantee:
-    claims, bound = ["Every row is listed once."], None
-    pair = f"a cosine of {job.threshold} or more with a row outside its group"
-    if sealed.cut_giants:
-        pair = f"a cosine of {job.threshold} or more with a row in another split"
-    if not job.has_vectors:
-        claims.append("No vectors were compared.")
-    elif sealed.share == 1:
-        claims.append(f"No held-out row has {pair}: each was compared with every row.")
-    else:
-        first = sealed.rounds[0]
-        bound = cost.leak_bound(first.rows, first.leaking_rows, job.confidence)
-        claims.append(
-            f"Only {first.rows:,} sampled held-out rows were compared with every row: with "
-            f"{100 * job.confidence:g}% confidence, at most {bound:.3%} of held-out rows "
-            f"have {pair}."
-        )
-    ties = ["group", *(f"value of {key!r}" for key in job.group_by)]
-    ties += ["known pair"] * bool(job.pairs)
-    claims.append(f"No {' and no '.join(ties)} is in two splits.")
-    if sealed.cut_giants:
-        claims.append(
-            "Giant groups are cut into pieces: no pair and no key crosses, but chains may."
-        )
-    if job.folds:
-        claims.append(f"No group is in two folds{', which run forward' * bool(job.time)}.")
-    if job.folds and job.has_vectors:
-        unsealed = "does not cover the folds, so a pair that the search missed may cross them"
-        covered = "covers the folds: no pair crosses them"
-        claims.append(f"The seal {covered if sealed.covers_folds else unsealed}.")
-    if job.reference_embeddings:
-        claims.append("No kept row pairs with a reference vector.")
-    if job.reference_metadata:
-        claims.append("No kept row shares a key's value with a reference table.")
-    if job.previous:
-        moved = "a later" if job.roll_forward else "another"
-        claims.append(f"Nothing that trained is held out, and no held-out row is in {moved} split.")
-    if job.time:
-        order = ", then ".join(["train", *(pick.name for pick in sealed.assignment.picks[::-1])])
-        claims.append(f"Time runs forward{' in dated rows' * (job.undated == 'train')}: {order}.")
-    return Guarantee(
-        statement=" ".join(claims),
-        seal="none" if not job.has_vectors else "exact" if sealed.share == 1 else "sample",
-        threshold=job.threshold,
-        keys=list(job.group_by),
-        time_runs_forward=bool(job.time),
-        sealed_rows=sum(done.rows for done in sealed.rounds),
-        seal_rounds=len(sealed.rounds),
-        folds_sealed=sealed.covers_folds if job.folds else None,
-        leaking_share_bound=bound,
     )

@@ -5,7 +5,7 @@ import hashlib
 from pydantic import BaseModel
 
 from kinsplit.errors import LostFileError
-from kinsplit.reading.listing import FOLDERS
+from kinsplit.reading.folders import FOLDERS
 from kinsplit.runtime import store
 from kinsplit.runtime.store import File
 from kinsplit.runtime.tasks import Task

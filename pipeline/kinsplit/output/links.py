@@ -6,10 +6,12 @@ import numpy as np
 import pyarrow as pa
 from pydantic import TypeAdapter
 
-from kinsplit.arrays import Ints
+from kinsplit.arrays import INDEX, Ints
 from kinsplit.groups.forest import BY_PAIR
 from kinsplit.output import check_ties, manifest
+from kinsplit.output.check_ties import Sent
 from kinsplit.output.files import Staged
+from kinsplit.output.manifest import Private
 from kinsplit.reading.shards import Block, Table
 from kinsplit.runtime import exchange, scratch
 from kinsplit.runtime.exchange import Parcel
@@ -43,16 +45,20 @@ def write_block(
     task: Task,
     block: Block,
     parcels: Sequence[Parcel],
-    groups_url: str,
+    sent: Sent,
     shards_url: str,
     keys: Sequence[str],
     output: str,
-) -> tuple[list[Staged], int]:
-    """Check the links that end in a block, and write those of the forest. Returns their number."""
+) -> tuple[list[Staged], list[Private], int]:
+    """Check the links that end in a block, and write those of the forest. Returns their number.
+
+    A link gives its rows' places and group, so one with a hidden row goes to the vault.
+    """
     shards = read_shards(shards_url)
-    groups = scratch.read_array(groups_url, np.dtype(np.int64))
+    groups = scratch.read_array(sent.groups_url, np.dtype(np.int64))
+    hidden = block.start + exchange.load(sent.hidden, INDEX)
     batches = list(exchange.batches(parcels, _FILE_LINKS))
-    files, count = [], 0
+    files, private, count = [], [], 0
     for number, batch in enumerate(batches if batches or block.number else [[]]):
         ends = check_ties.checked_links(exchange.load(batch, check_ties.END), groups, block.start)
         ends = ends.take(np.argsort(ends["group"], kind="stable"))
@@ -65,6 +71,9 @@ def write_block(
             pa.array(links["key"].copy(), mask=by_pair)
         )
         path = f"links/part-{block.number:05}-{number:03}.parquet"
-        files.append(manifest.write_parquet(task, output, path, pa.table(columns)))
+        is_hidden = ends["is_hidden"] | np.isin(links["b"], hidden)
+        shown, aside = manifest.set_aside(task, f"_{path}", pa.table(columns), is_hidden)
+        files.append(manifest.write_parquet(task, output, path, shown))
+        private += aside
         count += len(ends)
-    return files, count
+    return files, private, count

@@ -37,6 +37,34 @@ def as_parquet(table: pa.Table) -> bytes:
     return bytes(sink.getvalue().to_pybytes())
 
 
+class Private(NamedTuple):
+    """A Parquet file that waits in the scratch, and its path in the vault."""
+
+    path: str
+    url: str
+    rows: int
+
+    def read(self) -> bytes:
+        return bytes(scratch.read(self.url))
+
+    def table(self) -> pa.Table:
+        return from_parquet(self.read())
+
+
+def from_parquet(data: bytes) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+
+
+def set_aside(
+    task: Task, path: str, table: pa.Table, is_hidden: Mask
+) -> tuple[pa.Table, list[Private]]:
+    """The rows that may be published, and a file with the others if there are any."""
+    if not is_hidden.any():
+        return table, []
+    scratch.write(url := task.url(path.replace("/", "-")), as_parquet(table.filter(is_hidden)))
+    return table.filter(~is_hidden), [Private(path, url, int(is_hidden.sum()))]
+
+
 def write_parquet(task: Task, output: str, path: str, table: pa.Table) -> Staged:
     return stage_file(task, output, path, as_parquet(table))
 
@@ -64,13 +92,6 @@ def placed(assignment: Assignment, has_vault: bool, rows: Members) -> tuple[Arra
     """
     is_hidden = (assignment.group_splits(rows) == TEST) | (rows.near == TEST) | (rows.fixed == TEST)
     return assignment.judge(rows).split, is_hidden & has_vault
-
-
-def without_hidden(table: pa.Table, is_hidden: Mask) -> pa.Table:
-    for name in {"label", "weight"} & {*table.column_names} if is_hidden.any() else ():
-        shown = table[name].take(pa.array(np.arange(len(table)), mask=is_hidden))
-        table = table.set_column(table.column_names.index(name), name, shown)
-    return table
 
 
 class Extras(NamedTuple):
@@ -110,10 +131,10 @@ def rows_of(block: Grouped, assignment: Assignment, extras: Extras) -> tuple[pa.
 
 def write_block(
     task: Task, block: Grouped, assignment: Assignment, extras: Extras, output: str
-) -> list[Staged]:
+) -> tuple[list[Staged], list[Private]]:
     table, split, is_hidden = rows_of(block, assignment, extras)
-    table = without_hidden(table, is_hidden)
-    number = block.source.block.number
+    number, split = block.source.block.number, split[~is_hidden]
+    table, private = set_aside(task, f"part-{number:05}.parquet", table, is_hidden)
 
     def write(code: int) -> Staged:
         path = f"manifest/{SPLITS[code]}/part-{number:05}.parquet"
@@ -121,4 +142,4 @@ def write_block(
 
     # The first block writes empty files too, so that every folder can be opened.
     codes = [code for code in range(len(SPLITS)) if not number or (split == code).any()]
-    return store.together(output, *(partial(write, code) for code in codes))
+    return store.together(output, *(partial(write, code) for code in codes)), private

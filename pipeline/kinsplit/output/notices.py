@@ -1,25 +1,22 @@
-"""What a user must hear about a split, each with its remedy, and what makes the run fail."""
+"""What a user must hear about a split, each with its remedy."""
 
 import math
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from kinsplit.assignment.refusals import old_groups_remedy
 from kinsplit.assignment.rules import Pick
 from kinsplit.assignment.sizing import MOST_SIZE_ERROR
-from kinsplit.errors import UnsplittableError
 from kinsplit.job import Job
-from kinsplit.output import input_notices, set_notices
+from kinsplit.output import coverage, input_notices, set_notices
 from kinsplit.report import Balance, Notice, Report
 
 _MOST_CLASS_DISTANCE = 0.02
 _MOST_NEVER_HELD_OUT = 0.05
+_MOST_UNCHECKED = 0.05
 _LEAST_EXPECTED_ERRORS = 10
 _LEAST_RECALL = 0.99
 #: The share of train that may go in one run without a doubt about the ids.
 _MOST_GONE = 0.05
-_FLAGS = ({"0", "1"}, {"0.0", "1.0"}, {"false", "true"})
 _HELD_OUT = ("validation", "test")
 
 
@@ -28,7 +25,7 @@ def _smaller_sets(job: Job) -> str:
     return "lower --test-size and --validation-size" if is_given else "raise --half-width"
 
 
-def _fewer_excluded(job: Job, reason: str) -> str:
+def fewer_excluded(job: Job, reason: str) -> str:
     """What would exclude fewer rows for this reason."""
     if reason in ("surplus", "outside_window") and job.keeps_sets:
         return "pass --roll-forward" if job.time else "start a new split without --previous"
@@ -54,7 +51,8 @@ def _fewer_excluded(job: Job, reason: str) -> str:
 def notices(
     job: Job, report: Report, picks: Sequence[Pick], bad_rows: Sequence[str]
 ) -> list[Notice]:
-    found = [*_sizes(job, report, picks[::-1]), *_groups(job, report), *_search(job, report)]
+    found = [*about_sizes(job, report, picks[::-1]), *_groups(job, report), *_search(job, report)]
+    found += _unchecked(job, report)
     found += [*_references(job, report), *_history(report)]
     found += set_notices.about_sets(job, report, picks)
     for column, balance in report.balance.items():
@@ -71,7 +69,7 @@ def notices(
     return found
 
 
-def _sizes(job: Job, report: Report, picks: Sequence[Pick]) -> Iterator[Notice]:
+def about_sizes(job: Job, report: Report, picks: Sequence[Pick]) -> Iterator[Notice]:
     causes = {
         "cap": (
             f"The cap of {100 * job.max_held_out_share:g}% of the rows binds",
@@ -128,7 +126,7 @@ def _sizes(job: Job, report: Report, picks: Sequence[Pick]) -> Iterator[Notice]:
         yield Notice(
             code="surplus",
             message=f"{surplus:,} rows in the held-out windows are unused, and {held:,} used.",
-            remedy=f"To use them, {_fewer_excluded(job, 'surplus')}.",
+            remedy=f"To use them, {fewer_excluded(job, 'surplus')}.",
         )
     if job.time and report.sizes["train"].rows < max((pick.rows for pick in picks), default=0):
         yield Notice(
@@ -165,15 +163,30 @@ def _more_groups(job: Job, report: Report) -> str:
     return f"Accept it, or raise --max-group-rows{' or --threshold' * job.has_vectors}."
 
 
+def _unchecked(job: Job, report: Report) -> Iterator[Notice]:
+    assert report.guarantee
+    whole = coverage.total(report.guarantee.coverage.values())
+    if coverage.is_unchecked(job, whole):
+        yield Notice(
+            code="no_ties",
+            message="Nothing ties the held-out rows to others, so related images can be in "
+            "different splits.",
+            remedy="Pass --embeddings or --group-by.",
+            unmet=True,
+        )
+    elif whole.unchecked > _MOST_UNCHECKED * whole.rows:
+        yield Notice(
+            code="unchecked_rows",
+            message=f"{whole.unchecked:,} of the {whole.rows:,} rows that are scored have no "
+            "key's value and no known pair, so their related images can train.",
+            remedy="Pass --embeddings, fill in the keys, or keep such rows out of the held-out "
+            "sets with --train-only.",
+        )
+
+
 def _groups(job: Job, report: Report) -> Iterator[Notice]:
     groups, rows = report.groups, report.inputs.rows
     assert groups is not None
-    if not (job.has_vectors or job.link_names):
-        yield Notice(
-            code="no_ties",
-            message="Nothing ties rows together, so related images can be in different splits.",
-            remedy="Pass --embeddings or --group-by.",
-        )
     if groups.never_held_out_share <= _MOST_NEVER_HELD_OUT:
         return
     never = f"{groups.never_held_out_share:.1%} of the rows can never be held out"
@@ -225,14 +238,6 @@ def _references(job: Job, report: Report) -> Iterator[Notice]:
                 f"it keeps rows out by {' and '.join(map(repr, own.keys))} alone.",
                 remedy="If it has such columns under other names, rename them.",
             )
-        if own.alike_rows:
-            yield Notice(
-                code="partial_reference",
-                message=f"{own.alike_rows:,} rows are not kept out by {own.name}, since their "
-                "value differs from one of it in letter case, spaces or Unicode form.",
-                remedy="If they are the same, use a key such as "
-                "--derive 'key=nfc_normalize(lower(trim(key)))'.",
-            )
 
 
 def _history(report: Report) -> Iterator[Notice]:
@@ -279,12 +284,6 @@ def _classes(job: Job, column: str, balance: Balance) -> Iterator[Notice]:
     drawn = [name for name in _HELD_OUT if name in balance.missing and name not in job.fixed_sets]
     off = [name for name in drawn if balance.distance[name] > _MOST_CLASS_DISTANCE]
     names = {own.value for own in balance.classes if own.value}
-    if balance.kind == "list" and names in _FLAGS:
-        yield Notice(
-            code="flag_lists",
-            message=f"The lists of {column!r} hold only {' and '.join(sorted(names))}.",
-            remedy="If they are flags, --derive the list of the places that have a 1.",
-        )
     # Weights make up for the shares that a minimum bends.
     if off and balance.stratified and not job.min_per_class:
         distances = " and ".join(f"{balance.distance[name]:.3f} in {name}" for name in off)
@@ -297,9 +296,9 @@ def _classes(job: Job, column: str, balance: Balance) -> Iterator[Notice]:
             unmet=True,
         )
     if balance.alike_classes:
-        yield input_notices.alike(
-            column, balance.alike_classes, balance.alike_examples, "are separate classes"
-        )
+        yield input_notices.alike_classes(column, balance)
+    if balance.holds_out_classes:
+        return
     are_numbers = balance.kind == "class" and all(re.match(r"-?[\d.]+$", name) for name in names)
     if column == job.label and balance.single_group_classes and not job.no_stratify:
         yield Notice(
@@ -320,39 +319,3 @@ def _classes(job: Job, column: str, balance: Balance) -> Iterator[Notice]:
             message=f"Of the {balance.class_count:,} classes of {column!r}, {'; '.join(lacking)}.",
             remedy="Leave them out of per-class scores, or add groups of these classes.",
         )
-
-
-def enforce(job: Job, report: Report) -> None:
-    """Raise `UnsplittableError` if the split is not one that the job accepts."""
-    late = report.previous.late_rows if report.previous else 0
-    meant = Counter(report.train_only)
-    meant.update(filtered=report.excluded.get("filtered", 0), outside_window=late)
-    counts = Counter(report.excluded) - meant
-    excluded, rows = counts.total(), report.inputs.rows - meant.total()
-    by_size = [reason for reason, _ in counts.most_common()]
-    reasons = ", ".join(f"{counts[reason]:,} {reason}" for reason in by_size)
-    if not report.sizes["train"].rows:
-        remedy = "Move the cutoffs later, or leave out --time" if job.time else "Hold out less"
-        if job.time and job.fixed_sets:
-            remedy = "Train ends before the first row of a fixed set, so leave out --time"
-        raise UnsplittableError(
-            f"The train set would be empty (excluded: {reasons or 'none'}). {remedy}."
-        )
-    set_notices.check_folds(job, report)
-    if excluded > job.max_excluded_share * rows:
-        enough = min(1, (100 * excluded // rows + 1) / 100)
-        remedies = ", or ".join(_fewer_excluded(job, reason) for reason in by_size[:2])
-        remedy = f"Accept it with --max-excluded-share {enough:g}, or {remedies}."
-        if by_size[0] == "outside_window" and not (job.hold_out_old_groups or job.keeps_sets):
-            old = (
-                "If groups last the whole period, hold out old ones too, which still excludes "
-                f"about half of the rows: pass {old_groups_remedy(enough)}."
-            )
-            remedy = old if 2 * excluded > rows else f"{remedy} {old}"
-        raise UnsplittableError(
-            f"{excluded / rows:.1%} of the rows would be excluded ({reasons}), above the limit of "
-            f"{job.max_excluded_share:.0%}. {remedy}"
-        )
-    unmet = [f"{notice.message} {notice.remedy}" for notice in report.warnings if notice.unmet]
-    if job.strict and unmet:
-        raise UnsplittableError("\n".join(["With --strict, these are failures:", *unmet]))

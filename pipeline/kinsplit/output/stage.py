@@ -8,12 +8,22 @@ import numpy as np
 from kinsplit.assignment.rules import EXCLUDED, SPLITS
 from kinsplit.groups.forest import LINK
 from kinsplit.job import Job
-from kinsplit.output import check_rows, check_ties, links, manifest, tallies, weights
+from kinsplit.output import (
+    check_rows,
+    check_ties,
+    coverage,
+    hidden,
+    links,
+    manifest,
+    tallies,
+    weights,
+)
 from kinsplit.output.check_rows import Proof
 from kinsplit.output.check_ties import Ties, require
 from kinsplit.output.files import Staged
+from kinsplit.output.manifest import Private
 from kinsplit.reading.corpus import Corpus
-from kinsplit.report import Balance
+from kinsplit.report import Balance, Coverage
 from kinsplit.runtime import exchange, scratch
 from kinsplit.runtime.exchange import Delivered, flatten
 from kinsplit.runtime.tasks import Stage
@@ -34,7 +44,10 @@ class Published(NamedTuple):
     late_rows: int
     bad_positions: list[int]
     balance: dict[str, Balance]
-    extras: manifest.Extras
+    coverage: dict[str, Coverage]
+    #: What goes to the vault, and how many rows it hides.
+    private: list[Private]
+    hidden_rows: int
 
 
 def publish(stage: Stage, job: Job, corpus: Corpus, sealed: Sealed, output: str) -> Published:
@@ -42,16 +55,16 @@ def publish(stage: Stage, job: Job, corpus: Corpus, sealed: Sealed, output: str)
     blocks, assignment = sealed.blocks, sealed.assignment
     extras = manifest.Extras(bool(job.train_only), bool(job.vault), _weighing(stage, job, sealed))
     writes = [(block, assignment, extras, output) for block in blocks]
-    manifests = stage.map("write", manifest.write_block, writes)
+    manifests, aside = zip(*stage.map("write", manifest.write_block, writes), strict=True)
 
     key_values = sum(exchange.count(block.source.files.keys) for block in blocks)
     ties = check_ties.plan(stage.budget, corpus.rows, key_values, corpus.block_rows)
     first_ends = _links_by_first_row(stage, sealed, ties)
     jobs = [
         (
-            output,
+            job,
             manifests[n],
-            Proof(block, sealed.rows_of(n), first_ends[n], bool(job.vault)),
+            Proof(block, sealed.rows_of(n), first_ends[n], aside[n]),
             assignment,
             ties,
         )
@@ -67,28 +80,34 @@ def publish(stage: Stage, job: Job, corpus: Corpus, sealed: Sealed, output: str)
     stage.map("check-keys", check_ties.check_values, [(own,) for own in by_value if own])
     by_group = ties.groups.deliver(stage, "groups", flatten(c.sent.groups for c in checked))
     is_sealed = job.has_vectors and sealed.share == 1
-    sums = stage.map("check-groups", check_ties.check_groups, [(o, is_sealed) for o in by_group])
+    group_jobs = [(parcels, is_sealed, bool(job.vault)) for parcels in by_group]
+    sums = stage.map("check-groups", check_ties.check_groups, group_jobs)
     unsealed = sum(own.unsealed for own in sums)
-    require(unsealed <= 1 or not sealed.covers_folds, "groups in the folds were not sealed")
+    require(unsealed <= 1 or sealed.fold_share < 1, "groups in the folds were not sealed")
 
     second_ends = ties.links.deliver(stage, "second", flatten(c.sent.links for c in checked))
     shards_url = links.write_shards(stage.url("shards"), corpus)
     link_jobs = [
-        (block, own, done.sent.groups_url, shards_url, job.link_names, output)
+        (block, own, done.sent, shards_url, job.link_names, output)
         for block, own, done in zip(corpus.blocks, second_ends, checked, strict=True)
     ]
-    linked = stage.map("links", links.write_block, link_jobs)
+    link_files, hidden_links, counts = zip(
+        *stage.map("links", links.write_block, link_jobs), strict=True
+    )
     require(
-        sum(count for _, count in linked) + sum(own.total for own in sums) == corpus.rows,
+        sum(counts) + sum(own.total for own in sums) == corpus.rows,
         "the links are not a spanning forest of the groups",
     )
 
+    parts = flatten(aside)
     rows, train_only = Counter[str](), Counter[str]()
     for own in checked:
         rows.update(own.rows)
         train_only.update(own.train_only)
     return Published(
-        files=flatten([*manifests, *(own for own, _ in linked)]),
+        files=flatten(
+            [*manifests, *link_files, hidden.publish(stage, output, parts, corpus.block_rows)]
+        ),
         rows=dict(rows),
         train_only=dict(+train_only),
         groups=dict(zip(SPLITS, np.sum([s.groups for s in sums], axis=0).tolist(), strict=True)),
@@ -98,7 +117,9 @@ def publish(stage: Stage, job: Job, corpus: Corpus, sealed: Sealed, output: str)
         late_rows=sum(own.late_rows for own in checked),
         bad_positions=flatten(own.bad_positions for own in checked)[:5],
         balance=tallies.balances(stage, job, corpus, [own.tally_url for own in checked]),
-        extras=extras,
+        coverage=coverage.by_set([own.coverage for own in checked]),
+        private=parts + flatten(hidden_links),
+        hidden_rows=sum(part.rows for part in parts),
     )
 
 

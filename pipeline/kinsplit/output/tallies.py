@@ -7,14 +7,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kinsplit.arrays import Mask, first_equal, greatest
+from kinsplit.arrays import Mask, first_equal, greatest, numbered
 from kinsplit.assignment.rules import SPLITS
 from kinsplit.errors import InputError
 from kinsplit.groups.members import Members
 from kinsplit.job import Job
+from kinsplit.reading.canonical import canonical
 from kinsplit.reading.classes import Kind, exploded
 from kinsplit.reading.corpus import Corpus
-from kinsplit.reading.values import loosely, shown
+from kinsplit.reading.values import shown
 from kinsplit.report import Balance, ClassRows
 from kinsplit.runtime import scratch
 from kinsplit.runtime.tasks import Stage
@@ -103,7 +104,7 @@ def _described(
     missing = {name: values.filter(counts[name] == 0) for name in SPLITS if name in shares}
     single = values.filter(pc.equal(*(tally[name] for name in _EXTREMES)))
     named = values.drop_null().combine_chunks()
-    first = first_equal(loosely(named).dictionary_encode().indices.to_numpy())
+    first = first_equal(numbered(canonical(named))[1])
     alike = np.flatnonzero(first != np.arange(len(first)))
     least = job.min_per_class if column == job.label and has_minimum else None
     return Balance(

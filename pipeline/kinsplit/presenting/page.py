@@ -11,6 +11,7 @@ import jinja2
 from markupsafe import Markup
 
 from kinsplit.inspection_reports import AuditReport, CalibrationReport
+from kinsplit.output.verdict import NOT_CHECKED
 from kinsplit.presenting import charts, tables
 from kinsplit.report import Findings, Report
 from kinsplit.settings import given
@@ -69,11 +70,14 @@ def _head(report: Findings) -> dict[str, Any]:
     }[report.guarantee.seal]
     if report.groups and report.groups.cut_giants and report.guarantee.seal == "exact":
         headline = "No pair and no key crosses the split, but chains may"
+    mood = "good" if report.guarantee.seal == "exact" else "neutral"
+    if report.guarantee.fold_leaking_share_bound is not None and report.guarantee.seal == "exact":
+        headline, mood = f"{headline}, and a sample of the folds was checked", "neutral"
     if any(own.code == "no_ties" for own in report.warnings):
-        headline = "Nothing ties these rows, so leaks were not looked for"
+        headline, mood = NOT_CHECKED, "bad"
     return {
         "headline": headline,
-        "mood": "good" if report.guarantee.seal == "exact" else "neutral",
+        "mood": mood,
         "verdict": report.guarantee.statement,
         "tables": {"Sets": tables.sizes(report)},
         "notes": [f"{title}: {text}" for title, text in tables.run_notes(report)],

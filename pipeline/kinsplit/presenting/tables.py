@@ -53,7 +53,8 @@ def sizes(report: Report | AuditReport) -> Table:
     header = ["", "rows", "groups", "effective", "half-width", "at rho 0", "class distance", "from"]
     rows = [[*header, "duplicates"]]
     for name, size in report.sizes.items():
-        distances = [b.distance[name] for b in report.balance.values() if name in b.distance]
+        balances = (own for own in report.balance.values() if not own.holds_out_classes)
+        distances = [own.distance[name] for own in balances if name in own.distance]
         is_audit = isinstance(report, AuditReport)
         has_pairs = report.settings["threshold"] or report.settings["pairs"]
         twins = (
@@ -148,8 +149,11 @@ def run_notes(report: Report) -> list[tuple[str, str]]:
         counts = [f"{rows:,} {fate}" for fate, rows in change if rows]
         notes += [(name.capitalize(), ", ".join(counts))] * bool(counts)
     notes += [("Reference", f"{r.matched_rows:,} rows match {r.name}") for r in report.references]
+    for column, balance in report.balance.items():
+        if balance.holds_out_classes:
+            notes.append(("Classes", f"{column!r} is the group, so whole classes are held out."))
     if vault := report.settings["vault"]:
-        notes.append(("Vault", f"The labels of the test groups are in {vault} alone."))
+        notes.append(("Vault", f"The labels and places of the test groups are in {vault} alone."))
     tied = f"{groups.rows_in_groups:,} rows are tied to another."
     notes.append(("Groups", f"{tied} The largest group has {groups.largest_rows:,}."))
     if recall:

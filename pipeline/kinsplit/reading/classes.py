@@ -9,11 +9,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kinsplit.arrays import Array, Floats, Ints, Records, numbered, records, run_flags, scramble
+from kinsplit.arrays import (
+    Array,
+    Floats,
+    Ints,
+    Records,
+    numbered,
+    records,
+    run_flags,
+    run_heads,
+    scramble,
+)
 from kinsplit.errors import InputError
-from kinsplit.reading import column_types, values
-from kinsplit.reading.columns import Column, Input
+from kinsplit.reading import column_types, lists, values
+from kinsplit.reading.columns import Column, Input, stored_in
 from kinsplit.reading.frames import Frame
+from kinsplit.reading.numerals import NO_NUMBER
 from kinsplit.reading.scope import Scope
 from kinsplit.reading.sql import identifier
 
@@ -23,6 +34,9 @@ LISTED = np.dtype([("row", np.int64), ("hash", np.uint64)])
 #: A row's number, and the tag by which it is sampled.
 SAMPLED = np.dtype([("tag", np.int64), ("value", np.float64)])
 _BINS, _SAMPLE_ROWS = 10, 100_000
+#: What R, pandas, databases and spreadsheets write for no value. `None` is often a real class.
+_NA = r"NA|N/A|n/a|#N/A|#NA|<NA>|NaN|nan|NULL|null|\\N"
+_FLAG, _SET_FLAG = r"^(?i:[01](\.0*)?|true|false)$", "^[1tT]"
 
 
 class Classes(NamedTuple):
@@ -30,6 +44,8 @@ class Classes(NamedTuple):
     kind: Kind
     #: The type of its values in the manifests, or of the values in its lists.
     value_type: pa.DataType
+    #: The pattern of the values that mean no label, if any do.
+    no_label: str = ""
 
 
 def describe(scope: Scope, flag: str, name: str, asked: str) -> Classes:
@@ -38,6 +54,8 @@ def describe(scope: Scope, flag: str, name: str, asked: str) -> Classes:
     if column.look and column.look.kind == "nested":
         as_list = scope.expression(flag, f"{identifier(name)}::JSON::VARCHAR[]")
         column = replace(as_list, what=column.what, missing=column.missing)
+    if column.look and column.look.is_lists and asked == "auto":
+        return Classes(column, "list", pa.large_string())
     column_types.check_comparable(column.what, column.kinds)
     if any(map(pa.types.is_nested, column.kinds)):
         return _of_lists(column, asked)
@@ -56,47 +74,107 @@ def describe(scope: Scope, flag: str, name: str, asked: str) -> Classes:
 
 
 def _of_lists(column: Column, asked: str) -> Classes:
-    inner = {}
-    for kind, source in column.kinds.items():
-        own = values.plain_type(getattr(kind, "value_type", kind))
-        tests = (values.is_text, values.is_bytes, pa.types.is_integer, pa.types.is_null)
-        if not any(test(own) for test in tests) or asked == "number":
+    inner = column_types.item_types(column.what, column.kinds)
+    for kind, source in inner.items():
+        tests = (values.is_text, values.is_bytes, pa.types.is_integer, _is_only_for_flags)
+        if not any(test(kind) for test in tests) or asked == "number":
             raise InputError(
-                f"{source}: column {column.what} holds {kind}, which is no "
-                f"{'number' if asked == 'number' else 'list of labels'}. Make one with --derive."
+                f"{source}: column {column.what} holds lists of {kind}, which are no "
+                f"{'numbers' if asked == 'number' else 'labels'}. Make those with --derive."
             )
-        inner[own] = source
-    inner.pop(pa.null(), None)
-    column_types.check_comparable(column.what, inner)
     return Classes(column, "list", column_types.common(column.what, inner))
 
 
-def read(frame: Frame, classes: Classes) -> pa.Array:
-    """Spellings, lists of them, or floats. Each is null where the row has no value."""
-    column = classes.column
+def _is_only_for_flags(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_boolean(kind) or pa.types.is_floating(kind))
+
+
+def with_na_as_missing(classes: Classes) -> Classes:
+    """A label's column, in which its sources' usual words for no value are no class."""
+    column, sources = classes.column, list(stored_in([classes.column]))
+    patterns = []
+    if any(source.is_in_text for source in sources):
+        patterns.append(NO_NUMBER if column.look and column.look.number_type else _NA)
+    if any(source.is_class_label for source in sources):
+        patterns.append("-1")
+    return classes._replace(no_label=f"^ *({'|'.join(patterns)}) *$" if patterns else "")
+
+
+def read(frame: Frame, classes: Classes) -> tuple[pa.Array, pa.Array]:
+    """Each row's value, and whether it is null since it only spells `no_label`.
+
+    A value is a spelling, a list of them or a float. A list has nulls for its empty items.
+    """
+    column, is_na = classes.column, pa.repeat(False, frame.rows)
+    if classes.kind == "list":
+        return _read_lists(frame, classes)
+    if classes.no_label:
+        is_na = _is_na(frame.spelled(column), classes)
     if classes.kind == "class":
-        return frame.spelled(column)
-    if classes.kind == "number":
+        cells = frame.spelled(column)
+    else:
         numbers = frame.input(Input("", column, pa.float64()))
-        return pc.if_else(pc.is_nan(numbers), None, numbers)
-    lists = frame.values(column)
-    if pa.types.is_null(lists.type):
-        return pa.nulls(len(lists), pa.large_list(pa.large_binary()))
-    spelled = values.as_bytes(values.plain(lists.flatten()))
-    is_label = pc.and_not(spelled.is_valid(), values.is_missing(spelled, column.missing))
-    rows = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0))
-    starts = np.searchsorted(rows[np.flatnonzero(is_label)], np.arange(len(lists) + 1))
-    return pa.LargeListArray.from_arrays(starts, spelled.filter(is_label), mask=lists.is_null())
+        cells = pc.if_else(pc.is_nan(numbers), None, numbers)
+    return pc.if_else(is_na, None, cells) if is_na.true_count else cells, is_na
+
+
+def _is_na(spellings: pa.Array, classes: Classes) -> pa.Array:
+    if not classes.no_label:
+        return pa.repeat(False, len(spellings))
+    return pc.match_substring_regex(spellings, classes.no_label).fill_null(False)
+
+
+def _read_lists(frame: Frame, classes: Classes) -> tuple[pa.Array, pa.Array]:
+    column = classes.column
+    is_text = column.look and column.look.is_lists
+    cells = lists.parse(frame.spelled(column)) if is_text else frame.values(column)
+    cells = lists.spelled(cells, column.missing)
+    items, rows = cells.flatten(), lists.row_of_items(cells)
+    is_na = _is_na(items, classes)
+    counts = np.bincount(rows[np.flatnonzero(is_na)], minlength=len(cells))
+    is_all_na = pa.array((counts > 0) & (counts == np.bincount(rows, minlength=len(cells))))
+    cells = lists.regrouped(cells, pc.if_else(is_na, None, items))
+    return pc.if_else(is_all_na, None, cells), is_all_na
+
+
+def flag_count(cells: pa.Array) -> int | None:
+    """The length of multi-hot lists, 0 for other lists, and None if no row has one."""
+    lengths = pc.list_value_length(cells).drop_null().unique().to_pylist()
+    if not lengths:
+        return None
+    are_flags = not pc.match_substring_regex(cells.flatten().unique(), _FLAG).false_count
+    return int(lengths[0]) if are_flags and len(lengths) == 1 and lengths[0] > 1 else 0
+
+
+def check_not_flags(classes: Classes) -> None:
+    if _is_only_for_flags(classes.value_type):
+        raise InputError(
+            f"Column {classes.column.what} holds lists of {classes.value_type}, which are neither "
+            "labels nor multi-hot flags of one length. Make a list of labels with --derive."
+        )
+
+
+def labels_in(cells: pa.Array, *, are_flags: bool) -> pa.Array:
+    """The labels in lists from `read`. Those of multi-hot lists are the places of the ones."""
+    items = cells.flatten()
+    if are_flags:
+        rows = lists.row_of_items(cells)
+        places = values.as_bytes(pa.array(np.arange(len(rows)) - run_heads(rows)))
+        items = pc.if_else(pc.match_substring_regex(items, _SET_FLAG), places, None)
+    return lists.filtered(cells, items)
 
 
 def as_label(frame: Frame, classes: Classes, own: pa.Array) -> pa.Array:
-    """For the manifests, from what `read` gave."""
+    """For the manifests, from the single values that `read` gave."""
     column, kind = classes.column, classes.value_type
-    if classes.kind == "list":
-        text = pa.large_binary() if values.is_bytes(kind) else pa.large_string()
-        return own.cast(pa.large_list(text)).cast(pa.large_list(kind))
     spelled = own if classes.kind == "class" else frame.spelled(column)
     return pc.if_else(own.is_valid(), values.converted(frame.cells(column), spelled, kind), None)
+
+
+def as_label_lists(classes: Classes, cells: pa.Array) -> pa.Array:
+    """For the manifests, from lists of spellings."""
+    text = pa.large_binary() if values.is_bytes(classes.value_type) else pa.large_string()
+    return cells.cast(pa.large_list(text)).cast(pa.large_list(classes.value_type))
 
 
 def exploded(own: pa.Array) -> tuple[Ints, pa.Array, Array]:

@@ -1,20 +1,32 @@
-"""Signs that cameras' clocks were wrong: times in the future, and heaps at a factory date."""
+"""Times that a wrong clock gave: those in the future, and those on a camera's reset date.
+
+The present is when the shards were last written, and never the day of the run.
+"""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from datetime import UTC, date, datetime, timedelta
+from datetime import date, datetime, time, timedelta
 from typing import NamedTuple
+from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from kinsplit.arrays import Ints, totals
+from kinsplit.arrays import Ints, Mask, totals
+from kinsplit.reading.times import EPOCH, MICROSECOND
+from kinsplit.runtime import store
 
-_EPOCH = date(1970, 1, 1)
+_EPOCH = EPOCH.date()
+#: No day up to this one is in the future, whatever time a copied or unpacked file is given.
+LAST_KNOWN_DAY = (date(2026, 12, 30) - _EPOCH).days
+_LAST_DAY = (date.max - _EPOCH).days
+#: After that day, a gap this long begins the future, whenever the shards were written.
+_FUTURE_GAP_DAYS = 3650
 #: A heap has this many rows, and this many times those of a usual day around it.
 _LEAST_ROWS, _LEAST_FACTOR = 5, 10
-_AROUND_DAYS = 45
-#: Spreadsheets' day zero, and the commonest factory dates as a zone to their west shows them.
-_EVES = ("1899-12-30", "1899-12-31", "1969-12-31", "1979-12-31", "1999-12-31")
+_YEAR_DAYS = 366
+#: Where most clocks begin. Each is the first of its days as a zone to its west shows it.
+_ORIGINS = ("1899-12-30", "1903-12-31", "1969-12-31", "1979-12-31", "1999-12-31", "2000-12-31")
+_EVES = (*_ORIGINS, "1899-12-31")
 
 
 class Days(NamedTuple):
@@ -27,8 +39,21 @@ class Days(NamedTuple):
 class Doubts(NamedTuple):
     future_rows: int = 0
     last_day: str = ""
-    #: The rows on each factory date that has a heap, largest first.
-    heaps: Sequence[tuple[str, int]] = ()
+    #: The rows of each reset date, the most first.
+    resets: Sequence[tuple[str, int]] = ()
+    #: Whether the rows of each kind are a minority, and so count as undated.
+    drops_future: bool = False
+    drops_resets: bool = False
+    #: The first and last day of each span whose rows do, ascending.
+    undated_days: Sequence[tuple[int, int]] = ()
+
+    @property
+    def reset_rows(self) -> int:
+        return sum(rows for _, rows in self.resets)
+
+    @property
+    def undated_rows(self) -> int:
+        return self.future_rows * self.drops_future + self.reset_rows * self.drops_resets
 
 
 def count(days: Ints) -> Days:
@@ -49,17 +74,70 @@ def days_among(spellings: Iterable[str]) -> list[int]:
     return days
 
 
-def doubts(days: Days) -> Doubts:
+def last_written_day(urls: Sequence[str]) -> int:
+    """The last day, in any zone, that these files can know of. A store may not say when that is."""
+    written = store.in_threads(store.modified, urls)
+    days = ((moment.date() - _EPOCH).days + 1 if moment else _LAST_DAY for moment in written)
+    return max(LAST_KNOWN_DAY, *days)
+
+
+def doubts(days: Days, written_day: int) -> Doubts:
+    """Rows count as undated only while they are fewer than the rest."""
+    half = days.rows.sum() / 2
+    rows_from = np.cumsum(days.rows[::-1])[::-1]
+    is_future = days.day > written_day
+    after_gap = np.diff(days.day, prepend=days.day[:1]) > _FUTURE_GAP_DAYS
+    may_begin = after_gap & (days.day > LAST_KNOWN_DAY) | is_future & (np.cumsum(is_future) == 1)
+    is_dropped = np.logical_or.accumulate(may_begin & (rows_from < half))
+    spans = [(int(day), _LAST_DAY) for day in days.day[is_dropped][:1]]
+    future_rows = int(days.rows[is_dropped if spans else is_future].sum())
+
+    kept = Days(days.day[~is_dropped], days.rows[~is_dropped])
+    resets = {span: int(kept.rows[_within(kept, *span)].sum()) for span in _resets(kept)}
+    drops_resets = 0 < sum(resets.values()) < half - days.rows[is_dropped].sum()
+    most_first = sorted(resets.items(), key=lambda reset: -reset[1])
+    return Doubts(
+        future_rows,
+        _spelled(days.day[-1]) if future_rows else "",
+        [(_spelled(first), rows) for (first, _), rows in most_first],
+        bool(spans),
+        bool(drops_resets),
+        [*sorted(resets), *spans] if drops_resets else spans,
+    )
+
+
+def _spelled(day: int) -> str:
+    return str(np.datetime64(int(day), "D"))
+
+
+def _within(days: Days, first: int, last: int) -> Mask:
+    return (days.day >= first) & (days.day <= last)
+
+
+def _resets(days: Days) -> list[tuple[int, int]]:
+    """The first and last day of each span that is no more than where an unset clock begins."""
     dates = days.day.astype("datetime64[D]")
-    is_factory = (dates == dates.astype("datetime64[Y]")) | np.isin(days.day, days_among(_EVES))
-    heaps = []
+    is_start = (dates == dates.astype("datetime64[Y]")) | np.isin(days.day, days_among(_EVES))
     # Where only the year is known, every date is the first of January.
-    for n in np.flatnonzero(is_factory & (days.rows >= _LEAST_ROWS) & ~is_factory.all()):
-        around = slice(*np.searchsorted(days.day, days.day[n] + [-_AROUND_DAYS, _AROUND_DAYS]))
-        others = days.rows[around][~is_factory[around]]
-        if not len(others) or days.rows[n] >= _LEAST_FACTOR * np.median(others):
-            heaps.append((str(dates[n]), int(days.rows[n])))
-    tomorrow = datetime.now(UTC).date() + timedelta(days=1)
-    future_rows = int(days.rows[days.day > (tomorrow - _EPOCH).days].sum())
-    last_day = str(dates[-1]) if len(dates) else ""
-    return Doubts(future_rows, last_day, sorted(heaps, key=lambda heap: -heap[1]))
+    if is_start.all():
+        return []
+    spans, is_usual = [], ~is_start
+    for origin in days_among(_ORIGINS):
+        # A clock that was never set runs on, in a year that is far from all real times.
+        is_run = _within(days, origin, origin + _YEAR_DAYS)
+        is_near = _within(days, origin - 2 * _YEAR_DAYS, origin + 3 * _YEAR_DAYS)
+        if is_run.any() and is_start[is_run][0] and (is_run == is_near).all() and not is_run.all():
+            spans.append((int(days.day[is_run][0]), int(days.day[is_run][-1])))
+            is_start &= ~is_run
+    for day, rows in zip(days.day[is_start].tolist(), days.rows[is_start], strict=True):
+        usual = days.rows[_within(days, day - _YEAR_DAYS, day + _YEAR_DAYS) & is_usual]
+        if rows >= max(_LEAST_ROWS, _LEAST_FACTOR * np.median(usual) if len(usual) else 0):
+            spans.append((day, day))
+    return sorted({*spans})
+
+
+def as_edges(spans: Sequence[tuple[int, int]], zone: str) -> list[int]:
+    """The times at which the spans of days begin and end. The last day of all has no end."""
+    days = (day for first, last in spans for day in (first, last + 1) if day <= _LAST_DAY)
+    starts = (datetime.combine(_EPOCH + timedelta(day), time(), ZoneInfo(zone)) for day in days)
+    return [(start - EPOCH) // MICROSECOND for start in starts]

@@ -41,6 +41,21 @@ def check_single(what: str, kinds: Mapping[pa.DataType, str], *, is_json: bool =
             )
 
 
+def item_types(what: str, kinds: Mapping[pa.DataType, str]) -> dict[pa.DataType, str]:
+    """The types within a column of lists. Refuses records, and items that could not be matched."""
+    check_comparable(what, kinds)
+    items = {values.plain_type(getattr(kind, "value_type", kind)): kinds[kind] for kind in kinds}
+    items.pop(pa.null(), None)
+    for item, source in items.items():
+        if pa.types.is_nested(item) or pa.types.is_interval(item):
+            raise InputError(
+                f"{source}: column {what} holds {item}, which is no single value. Make a value or "
+                "a list of values with --derive."
+            )
+    check_comparable(what, items)
+    return items
+
+
 def common(what: str, kinds: Collection[pa.DataType]) -> pa.DataType:
     """The widest type if the shards agree in kind, else text."""
     if len(kinds) < 2:

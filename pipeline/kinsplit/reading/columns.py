@@ -37,6 +37,9 @@ class Stored(Column):
     name: str
     #: Whether spaces around a value are dropped.
     is_trimmed: bool = False
+    #: Whether some of its shards are text tables, and whether some call it a `ClassLabel`.
+    is_in_text: bool = False
+    is_class_label: bool = False
 
 
 class Input(NamedTuple):

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from kinsplit.errors import InputError
 from kinsplit.names import folded, matching
-from kinsplit.reading import formats, sql, text
+from kinsplit.reading import formats, row_shapes, sql, text
 from kinsplit.reading.text import Chunk, Lines
 
 #: The header is looked for in this many lines, and the separator in this many characters.
@@ -158,7 +158,8 @@ def read(lines: Lines, names: Sequence[str], attempt: int) -> Iterator[Chunk]:
     if not head.strip():
         return
     top = head.split("\n", _HEADER_LINES)
-    content = "\n".join(top[_header_line(top[:_HEADER_LINES], names) :])
+    titles = top[: _header_line(top[:_HEADER_LINES], names)]
+    content = "\n".join(top[len(titles) :])
     first = content.partition("\n")[0]
     text.check_width(lines.url, max(map(first.count, ",;\t|")))
     separator, quotings = _sniff(lines.url, content)
@@ -172,29 +173,21 @@ def read(lines: Lines, names: Sequence[str], attempt: int) -> Iterator[Chunk]:
     is_padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
     places = {name: found[0] for name in names if (found := matching(name, header))}
     shown = [name.strip() if is_padded else name for name in header]
+    cells = _data_rows(lines.url, columns, header, separator)
+    row_shapes.check_titles(lines.url, titles, cells[: len(header)], separator)
+    if not places and len(cells[0]):
+        row_shapes.check_header(lines.url, header, cells, separator)
     while True:
-        if separator == "\t":
-            _check_no_rows_quoted(lines.url, columns, len(header))
-        cells = _data_rows(lines.url, columns, header, separator)
         wanted = {name: _tidied(cells[n], is_padded) for name, n in places.items()}
         yield Chunk(len(cells[0]), shown, wanted, has_escapes=parser.quoting == "backslash")
         if not (content := lines.read()):
             return
-        columns = parser.take(content, width, lines)
+        cells = _data_rows(lines.url, parser.take(content, width, lines), header, separator)
 
 
 def _separators_in_first_row(content: str, separator: str) -> int:
     found = re.match(r'(?:[^"\n]|"[^"]*+"|")*+', content)
     return found[0].count(separator) if found else 0
-
-
-def _check_no_rows_quoted(url: str, columns: list[pa.Array], width: int) -> None:
-    """Two stray quotes can make one cell of the rows between them. It has a row's tabs a line."""
-    for cells in columns:
-        broken = cells.filter(pc.match_substring(cells, "\n"))
-        tabs, breaks = (pc.count_substring_regex(broken, mark) for mark in (r"\t", r"\n+"))
-        if found := broken.filter(pc.equal(tabs, pc.multiply(breaks, width - 1)))[:1].to_pylist():
-            raise OtherQuotingError(f"{url}: a stray quote before {found[0][:80]!r} joins rows.")
 
 
 def _is_blank(cells: pa.Array) -> pa.Array:
@@ -226,6 +219,13 @@ def _data_rows(
     )
     skipped = pc.or_(reduce(pc.and_, blank), reduce(pc.and_, titles).fill_null(False))
     kept, named = pc.invert(skipped), max(n for n, name in enumerate(header) if name or not n)
+    rows = [column.filter(kept) for column in columns]
+    if found := row_shapes.swallowing_cell(rows, len(header), separator):
+        raise OtherQuotingError(
+            f"{url}: a stray quote before {found[:80]!r} makes one cell of several rows. Quote the "
+            'cells that hold a quote, and write that as "". If the cell is right, save the table '
+            "as Parquet or JSON Lines."
+        )
     is_total = pc.match_substring_regex(columns[0], r"^(?i:(grand )?totals?):?$").fill_null(False)
     faults = {
         "has fewer cells than the header. The file is cut short, or this is no data": columns[
@@ -241,8 +241,8 @@ def _data_rows(
             is_total, reduce(pc.or_, blank[: named + 1])
         ),
     }
-    for fault, rows in faults.items():
-        if (row := pc.index(pc.and_(rows, kept), True).as_py()) >= 0:
+    for fault, are_faulty in faults.items():
+        if (row := pc.index(pc.and_(are_faulty, kept), True).as_py()) >= 0:
             line = separator.join(c[row].as_py() for c in columns if c[row].is_valid)
             raise InputError(f"{url}: the row {line[:80]!r} {fault}.")
-    return [column.filter(kept) for column in columns]
+    return rows

@@ -119,10 +119,16 @@ def spelled(block: Block, view: View, joined: Sequence[str] = ()) -> pa.Array:
     return pa.concat_arrays([own.spelled(view.columns[0]) for own in frames(block, view, joined)])
 
 
-def spell_row(block: Block, view: View, joined: Sequence[str], row: int) -> list[str]:
-    """One row's values, for a message."""
+def frame_with(block: Block, view: View, joined: Sequence[str], row: int) -> tuple[Frame, int]:
+    """The frame that has a row of the block, and the row's index in it."""
     for frame in frames(block, view, joined):
         if row < frame.rows:
-            return [values.shown(frame.spelled(own)[row].as_py() or b"") for own in view.columns]
+            return frame, row
         row -= frame.rows
     raise IndexError(row)
+
+
+def spell_row(block: Block, view: View, joined: Sequence[str], row: int) -> list[str]:
+    """One row's values, for a message."""
+    frame, row = frame_with(block, view, joined, row)
+    return [values.shown(frame.spelled(own)[row].as_py() or b"") for own in view.columns]

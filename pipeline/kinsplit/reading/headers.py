@@ -48,13 +48,13 @@ class Headers:
         return replace(self, shards=exact, is_guess=False)
 
 
-class _Schemas(dict[pa.Schema, pa.Schema]):
-    """Shards share one copy of each schema."""
+class _Schemas(dict[tuple[pa.Schema, tuple[bool, ...]], pa.Schema]):
+    """Shards share one copy of each schema. Arrow's equality overlooks the fields' metadata."""
 
     def shared(self, url: str, schema: pa.Schema) -> pa.Schema:
         more = [(name, pa.string()) for name in partitions(url) if not matching(name, schema.names)]
         whole = pa.schema([*schema, *more])
-        return self.setdefault(whole, whole)
+        return self.setdefault((whole, tuple(bool(field.metadata) for field in whole)), whole)
 
     def text_shard(self, listed: Listed, contents: Contents, sample: Batch | None = None) -> Shard:
         url, (cuts, header, looks, copied) = listed.file.url, contents

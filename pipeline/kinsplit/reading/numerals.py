@@ -12,10 +12,10 @@ from kinsplit.reading.values import BadValueError, is_missing
 _WHOLE = r"-?(0|[1-9]\d{0,17})"
 _POWER = r"([eE][+-]?\d+)"
 #: What R, pandas, MySQL and spreadsheets write for no number.
-_NO_NUMBER = r"(?i:#?n/?a|nan|null|none|\\N)?"
+NO_NUMBER = r"(?i:#?n/?a|<na>|nan|null|none|\\N)?"
 #: A value has the first of these forms that fits it.
 _FORMS = {
-    "empty": _NO_NUMBER,
+    "empty": NO_NUMBER,
     "integer": _WHOLE,
     "point": rf"(({_WHOLE}|-?)\.\d+{_POWER}?|{_WHOLE}{_POWER}|-?(?i:inf(inity)?))",
     "thousands": r"-?[1-9]\d{0,2},\d{3}",
@@ -23,6 +23,7 @@ _FORMS = {
     "text": "(?s:.*)",
 }
 _MAYBE_NUMBER = r"^[\s\pZ]*([-+.,\deE]+|-?(?i:inf(inity)?))[\s\pZ]*$"
+_NOT_NUMBERS = frozenset({"text", "list", "empty"})
 _KINDS = ("empty", "integer", "decimal", "text", "nested")
 
 
@@ -37,6 +38,8 @@ class Look(NamedTuple):
     has_numbers: bool = False
     #: How its file's backslashes were read, if it has any.
     backslashes: Literal["", "as escapes", "as text"] = ""
+    #: Whether it is text, and every value is in square brackets.
+    is_lists: bool = False
 
     @property
     def number_type(self) -> pa.DataType | None:
@@ -45,12 +48,15 @@ class Look(NamedTuple):
 
 def with_forms(found: dict[str, str], cells: pa.Array, missing: Sequence[str]) -> dict[str, str]:
     """`found`, and an example of each form that the values have, as far as they can matter."""
-    if "nested" in found or ("text" in found and found.keys() - {"text", "empty"}):
+    if "nested" in found or ("text" in found and found.keys() - _NOT_NUMBERS):
         return found
     if "text" in found:
         # All that is left to learn is whether the column has numbers too.
         cells = cells.filter(pc.match_substring_regex(cells, _MAYBE_NUMBER))
-    rest, found = cells.drop_null().unique(), dict(found)
+    is_list, found = pc.and_(pc.starts_with(cells, "["), pc.ends_with(cells, "]")), dict(found)
+    if is_list.true_count:
+        found["list"] = cells[pc.index(is_list, True).as_py()].as_py()[:40]
+    rest = cells.filter(pc.invert(is_list)).unique()
     rest = pc.utf8_trim_whitespace(rest.filter(pc.invert(is_missing(rest, missing))))
     for form, pattern in _FORMS.items():
         fits = pc.match_substring_regex(rest, f"^({pattern})$")
@@ -65,8 +71,9 @@ def look(found: dict[str, str]) -> Look:
     if "nested" in found:
         return Look("nested")
     unclear = "point" if "comma" in found else "thousands"
-    if example := found.get("text") or found.get(unclear):
-        return Look("text", example=example, has_numbers=bool(found.keys() - {"text", "empty"}))
+    if example := found.get("text") or found.get("list") or found.get(unclear):
+        has_numbers, is_lists = bool(found.keys() - _NOT_NUMBERS), found.keys() <= {"list", "empty"}
+        return Look("text", example=example, has_numbers=has_numbers, is_lists=is_lists)
     if found.keys() & {"point", "comma"}:
         return Look("decimal", "comma" in found, has_numbers=True)
     return Look("integer", has_numbers=True) if "integer" in found else Look()
@@ -78,7 +85,9 @@ def widest(looks: Iterable[Look]) -> Look:
     result = max(own, key=lambda one: _KINDS.index(one.kind), default=Look())
     has_commas = result.kind == "decimal" and any(one.has_decimal_commas for one in own)
     return result._replace(
-        has_decimal_commas=has_commas, has_numbers=any(one.has_numbers for one in own)
+        has_decimal_commas=has_commas,
+        has_numbers=any(one.has_numbers for one in own),
+        is_lists=result.is_lists and all(one.is_lists or one.kind == "empty" for one in own),
     )
 
 
@@ -92,13 +101,13 @@ def as_numbers(cells: pa.Array, kind: pa.DataType) -> pa.Array:
         row = pc.index(pc.match_substring_regex(own, r"^-?\d{16,}$"), True).as_py()
         if row >= 0:
             raise BadValueError(row, f"{own[row]} would be rounded, as other rows have decimals")
-    return pc.if_else(pc.match_substring_regex(own, f"^{_NO_NUMBER}$"), None, own).cast(kind)
+    return pc.if_else(pc.match_substring_regex(own, f"^{NO_NUMBER}$"), None, own).cast(kind)
 
 
 def as_floats(cells: pa.Array) -> pa.Array:
     """Text as numbers, whatever the rest of its column spells."""
     own = pc.utf8_trim_whitespace(cells)
-    own = pc.if_else(pc.match_substring_regex(own, f"^{_NO_NUMBER}$"), None, own)
+    own = pc.if_else(pc.match_substring_regex(own, f"^{NO_NUMBER}$"), None, own)
     fits = pc.match_substring_regex(own, rf"^[-+]?((\d+\.?\d*|\.\d+){_POWER}?|(?i:inf(inity)?))$")
     if (row := pc.index(fits, False).as_py()) >= 0:
         raise BadValueError(row, f"{own[row].as_py()[:40]!r} is not a number")

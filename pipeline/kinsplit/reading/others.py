@@ -134,7 +134,7 @@ class _Describer(NamedTuple):
             needs = [self._steps(part, stored, self.job.derive) for part in columns.key_parts(key)]
             if None not in needs:
                 steps = [step for step in self.job.derive if any(step in n for n in needs if n)]
-                keys[number] = recipe.by_name(recipe.key_columns(self._scope(table, steps), key))
+                keys[number] = recipe.key_columns(self._scope(table, steps), key)
         if not keys:
             raise InputError(
                 f"{what} has the columns of no --group-by key "

@@ -1,7 +1,8 @@
 """Parquet files: their footers, and ranges of their rows in batches."""
 
+import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import BinaryIO, NamedTuple
 
 import pyarrow as pa
@@ -12,6 +13,8 @@ from kinsplit.reading import formats
 from kinsplit.runtime import shard_file, store
 
 BATCH_ROWS = 65_536
+#: The metadata of a field that Hugging Face calls a `ClassLabel`, or a list of them.
+CLASS_LABEL = {b"feature": b"ClassLabel"}
 _BUFFER_BYTES = 4 * 2**20
 #: A batch's stored size. A column may hold whole images.
 _BATCH_BYTES = 16 * 2**20
@@ -58,7 +61,18 @@ def _schema(file: pq.ParquetFile) -> pa.Schema:
     if b"ARROW:schema" in (file.metadata.metadata or {}):
         instants = set()
     utc = pa.timestamp("us", "UTC")
-    return pa.schema((f.name, utc if f.name in instants else f.type) for f in file.schema_arrow)
+    labels = _class_labels(file.metadata.metadata or {})
+    return pa.schema(
+        pa.field(f.name, utc if f.name in instants else f.type, metadata=labels.get(f.name))
+        for f in file.schema_arrow
+    )
+
+
+def _class_labels(metadata: dict[bytes, bytes]) -> dict[str, dict[bytes, bytes]]:
+    with suppress(KeyError, ValueError, TypeError, AttributeError):
+        features = json.loads(metadata[b"huggingface"])["info"]["features"].items()
+        return {name: CLASS_LABEL for name, kind in features if '"ClassLabel"' in json.dumps(kind)}
+    return {}
 
 
 def _nesting(kind: pa.DataType) -> int:

@@ -1,6 +1,5 @@
 """The column behind each of a job's settings, checked for that use."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from kinsplit.reading import classes, column_types, columns, times, values
 from kinsplit.reading.classes import Classes
 from kinsplit.reading.columns import METADATA, Column, Derived, Stored
 from kinsplit.reading.frames import View
+from kinsplit.reading.keys import KeyForm
 from kinsplit.reading.scope import Scope
 from kinsplit.reading.sql import identifier
 from kinsplit.settings import flag
@@ -35,6 +35,7 @@ class Recipe(NamedTuple):
     classes: list[Classes]
     label: Classes | None
     keys: list[list[Column]]
+    key_form: KeyForm
     time: Column | None
     where: list[Column]
     joins: list[Join]
@@ -88,11 +89,10 @@ def id_column(column: Column) -> Column:
 
 
 def key_columns(scope: Scope, key: str) -> list[Column]:
-    return [_key(_single(scope.find("--group-by", name))) for name in columns.key_parts(key)]
-
-
-def by_name(parts: Sequence[Column]) -> list[Column]:
     """A key's parts in one order, so that `a+b` and `b+a` hash alike in every job."""
+    parts = [_key(scope.find("--group-by", name)) for name in columns.key_parts(key)]
+    for part in parts:
+        column_types.item_types(part.what, part.kinds)
     return sorted(parts, key=lambda part: folded(part.what))
 
 
@@ -132,6 +132,8 @@ def make_recipe(job: Job, scope: Scope) -> Recipe:
         else classes.describe(scope, "--stratify-by", name, "auto")
         for name in job.class_columns
     }
+    if job.label and not job.keep_na_labels:
+        described[job.label] = classes.with_na_as_missing(described[job.label])
     label = described[job.label] if job.label else None
     if job.min_per_class and label and label.kind == "list":
         raise SettingsError(
@@ -144,6 +146,7 @@ def make_recipe(job: Job, scope: Scope) -> Recipe:
         classes=list(described.values()),
         label=label,
         keys=[key_columns(scope, key) for key in job.group_by],
+        key_form="exact" if job.exact_keys else "canonical",
         time=_time(job, scope.find("--time", job.time)) if job.time else None,
         where=[_condition(scope, columns.where_flag(sql), sql) for sql in job.where],
         joins=[],

@@ -1,5 +1,6 @@
 """What the rows stage keeps of each block."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import pyarrow as pa
 
 from kinsplit.arrays import Array, Records
 from kinsplit.reading import classes
+from kinsplit.reading.times import UNDATED
 from kinsplit.runtime import scratch
 from kinsplit.runtime.exchange import Parcel
 
@@ -25,7 +27,9 @@ def row_dtype(class_columns: int) -> np.dtype[Any]:
 class RowFiles(NamedTuple):
     prefix: str
     class_columns: int
+    #: `KEYED` records, and those of the other forms in which earlier runs have stored values.
     keys: list[Parcel]
+    aliases: list[Parcel]
     #: For each key, the rows that have a value.
     keyed_rows: list[int]
     #: (row of the block, tag) where a clash was settled.
@@ -33,11 +37,16 @@ class RowFiles(NamedTuple):
     #: By class column: the `LISTED` records of one with lists, and the bins of one with numbers.
     lists: dict[int, list[Parcel]]
     edges: dict[int, list[float]]
+    #: The ascending times at which spans begin and end whose rows count as undated.
+    undated_edges: Sequence[int] = ()
 
     def load(self) -> Records:
         """A column of numbers holds their float64 bits until it has its `edges`."""
         rows = scratch.read_array(f"{self.prefix}.rows", row_dtype(self.class_columns))
-        rows = rows.copy() if self.moved_tags or self.edges else rows
+        rows = rows.copy() if self.moved_tags or self.edges or self.undated_edges else rows
+        if self.undated_edges:
+            is_within = np.searchsorted(self.undated_edges, rows["time"], "right") % 2 == 1
+            rows["time"][is_within] = UNDATED
         if self.moved_tags:
             index, tag = zip(*self.moved_tags, strict=True)
             rows["tag"][list(index)] = tag

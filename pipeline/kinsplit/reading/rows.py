@@ -1,5 +1,6 @@
 """The rows stage: read the metadata once, check the ids, and keep what later stages need."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,17 +9,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kinsplit.arrays import Ints, Mask, Records, rank_within, records
+from kinsplit.arrays import Ints, Mask, Records, rank_within, records, run_starts
 from kinsplit.errors import InputError
 from kinsplit.job import Job
-from kinsplit.reading import classes, clocks, frames, tags, times, values
+from kinsplit.reading import classes, clocks, frames, keys, tags, times, values
 from kinsplit.reading.classes import SAMPLED
 from kinsplit.reading.clocks import Days, Doubts
 from kinsplit.reading.columns import Column
 from kinsplit.reading.corpus import Corpus
 from kinsplit.reading.frames import Frame, View
-from kinsplit.reading.recipe import Recipe, by_name
+from kinsplit.reading.keys import KeyForm
+from kinsplit.reading.recipe import Recipe
 from kinsplit.reading.row_files import RowFiles, row_dtype
+from kinsplit.reading.scope import WITHOUT_IDS
 from kinsplit.reading.shards import Block
 from kinsplit.reading.times import UNDATED, Loose
 from kinsplit.runtime import exchange, scratch
@@ -27,23 +30,14 @@ from kinsplit.runtime.tasks import Stage, Task
 
 #: The hash of a row's id.
 HASHED = np.dtype([("hash", np.uint64, 2), ("position", np.int64), BUCKET], align=True)
-#: The hash of a value of key number `key`, a row that has it, and how many rows do. Values that
-#: differ only in letter case or spaces have the same `like`.
-KEYED = np.dtype(
-    [
-        ("hash", np.uint64, 2),
-        ("like", np.uint64),
-        ("position", np.int64),
-        ("rows", np.int64),
-        ("key", np.int32),
-        BUCKET,
-    ]
-)
 
 
 class Read(NamedTuple):
     blocks: list[RowFiles]
     doubts: Doubts
+    #: The rows whose label only spells no value, and the class columns with multi-hot lists.
+    na_labels: int
+    multi_hot: list[int]
 
 
 class _Scan(NamedTuple):
@@ -53,8 +47,11 @@ class _Scan(NamedTuple):
     time_format: str | None
     zone: str
     ids: Exchange
+    alias_forms: Sequence[KeyForm]
     #: The reading of loose times. None takes the first that fits the block.
     reading: str | None = None
+    #: The class columns with multi-hot lists. None takes those that look so in the block.
+    multi_hot: Sequence[int] | None = None
 
 
 class _Scanned(NamedTuple):
@@ -62,29 +59,45 @@ class _Scanned(NamedTuple):
     ids: list[Spill]
     kept_rows: int
     loose: Loose | None
+    na_labels: int
+    #: As `classes.flag_count` gives them, for the class columns in which the block has lists.
+    flag_counts: dict[int, int]
+
+    def fits(self, scan: _Scan) -> bool:
+        """Whether what the block guessed is what the whole corpus has shown."""
+        guesses = self.flag_counts.items()
+        is_right = all(bool(count) == (n in (scan.multi_hot or ())) for n, count in guesses)
+        return is_right and (not self.loose or self.loose.readings[0] == scan.reading)
 
 
-def read_rows(stage: Stage, job: Job, corpus: Corpus, joined: Sequence[Sequence[str]]) -> Read:
+def read_rows(
+    stage: Stage,
+    job: Job,
+    corpus: Corpus,
+    joined: Sequence[Sequence[str]],
+    alias_forms: Sequence[KeyForm] = (),
+) -> Read:
     """Raises `InputError` on a missing or repeated id, or a time that is bad or ambiguous."""
     budget = stage.budget
     ids = Exchange(HASHED, budget.parts(corpus.rows * HASHED.itemsize), budget.fan_out)
-    scan = _Scan(corpus.recipe, job.time_format, job.time_zone, ids)
+    scan = _Scan(corpus.recipe, job.time_format, job.time_zone, ids, alias_forms)
     blocks = list(zip(corpus.blocks, joined, strict=True))
     scanned = stage.map("scan", _scan, [(*block, scan) for block in blocks])
     if not sum(own.kept_rows for own in scanned):
         raise InputError(f"No row passes --where {' and '.join(map(repr, job.where))}.")
-    if loose := {n: own.loose for n, own in enumerate(scanned) if own.loose}:
-        scan = scan._replace(reading=_one_reading(job, corpus, list(loose.values())))
-        again = [n for n, own in loose.items() if own.readings[0] != scan.reading]
-        rescanned = stage.map("rescan", _scan, [(*blocks[n], scan) for n in again])
-        for n, own in zip(again, rescanned, strict=True):
-            scanned[n] = own
+    if loose := [own.loose for own in scanned if own.loose]:
+        scan = scan._replace(reading=_one_reading(job, corpus, loose))
+    scan = scan._replace(multi_hot=(multi_hot := _multi_hot(corpus.recipe, scanned)))
+    again = [n for n, own in enumerate(scanned) if not own.fits(scan)]
+    rescanned = stage.map("rescan", _scan, [(*blocks[n], scan) for n in again]) if again else []
+    for n, own in zip(again, rescanned, strict=True):
+        scanned[n] = own
 
     files = [own.files for own in scanned]
     buckets = ids.deliver(stage, "ids", exchange.flatten(own.ids for own in scanned))
     for repeats, moved in stage.map("check-ids", _check_ids, [(own,) for own in buckets]):
         if repeats:
-            raise _repeated_id(corpus, joined, repeats[0])
+            raise _repeated_id(job, corpus, joined, repeats[0])
         for position, tag in moved:
             block, row = divmod(position, corpus.block_rows)
             files[block].moved_tags.append((row, tag))
@@ -93,10 +106,33 @@ def read_rows(stage: Stage, job: Job, corpus: Corpus, joined: Sequence[Sequence[
             jobs = [(block, number) for block in files]
             edges = classes.bin_edges(stage.fold("bins", _numbers, jobs, classes.sample)["value"])
             files = [block._replace(edges=block.edges | {number: edges}) for block in files]
-    if not job.time:
-        return Read(files, Doubts())
-    days = stage.fold("days", _days, [(own, job.time_zone) for own in files], clocks.combine)
-    return Read(files, clocks.doubts(days))
+    doubts = Doubts()
+    if job.time and not job.trust_times:
+        doubts = _doubts(stage, corpus, files, job.time_zone)
+        times_at = clocks.as_edges(doubts.undated_days, job.time_zone)
+        files = [block._replace(undated_edges=times_at) for block in files]
+    return Read(files, doubts, sum(own.na_labels for own in scanned), multi_hot)
+
+
+def _multi_hot(recipe: Recipe, scanned: Sequence[_Scanned]) -> list[int]:
+    found = []
+    for number, described in enumerate(recipe.classes):
+        counts = {own.flag_counts[number] for own in scanned if number in own.flag_counts}
+        if len(counts) == 1 and 0 not in counts:
+            found.append(number)
+        elif counts:
+            classes.check_not_flags(described)
+    return found
+
+
+def _doubts(stage: Stage, corpus: Corpus, files: Sequence[RowFiles], zone: str) -> Doubts:
+    days = stage.fold("days", _days, [(own, zone) for own in files], clocks.combine)
+    written_day = clocks.LAST_KNOWN_DAY
+    if days.day.max(initial=written_day) > written_day:
+        blocks = [block for table in (corpus, *corpus.sides) for block in table.blocks]
+        jobs = [([piece.url for piece in block.pieces],) for block in blocks]
+        written_day = stage.fold("written", clocks.last_written_day, jobs, lambda parts: max(parts))
+    return clocks.doubts(days, written_day)
 
 
 def example(
@@ -151,7 +187,7 @@ def _ids(frame: Frame, column: Column | None) -> tuple[pa.Array, pa.Array]:
         row = frame.start + pc.index(spelled.is_null(), True).as_py()
         raise InputError(
             f"{frame.piece.url}, row {row}: the id {column.what} is empty. "
-            "Fill it in, name another column with --id, or pass --positional-ids."
+            f"Fill it in, or name another column with --id. {WITHOUT_IDS}"
         )
     return frame.cells(column), spelled
 
@@ -164,11 +200,13 @@ def _read_frame(frame: Frame, scan: _Scan) -> pa.Table:
     table["kept"] = frame.kept
     table |= {name: frame.values(own).fill_null(False) for name, own in recipe.conditions.items()}
     for number, own in enumerate(recipe.classes):
-        table[f"class_{number}"] = read = classes.read(frame, own)
+        read, is_na = classes.read(frame, own)
+        table[f"class_{number}"] = read
         if own.column is (recipe.label and recipe.label.column):
-            table["label"] = classes.as_label(frame, own, read)
+            table["label"] = read if own.kind == "list" else classes.as_label(frame, own, read)
+            table["is_na"] = pc.and_(is_na, frame.kept)
     for number, key in enumerate(recipe.keys):
-        table |= {f"key_{number}_{n}": frame.spelled(part) for n, part in enumerate(by_name(key))}
+        table |= {f"key_{number}_{n}": keys.read_part(frame, part) for n, part in enumerate(key)}
     if recipe.time:
         table["time"], table["loose"] = times.read(
             frame.cells(recipe.time), scan.time_format, scan.zone
@@ -191,25 +229,27 @@ def _times(table: pa.Table, block: Block, scan: _Scan) -> tuple[Ints, Loose | No
     return own, loose
 
 
-def _keyed(block: Block, number: int, parts: list[pa.Array]) -> Records:
-    coded = values.joined(parts).dictionary_encode()
-    rows = np.flatnonzero(coded.is_valid())
-    index, hashes = coded.indices.drop_null().to_numpy(), values.hash128(coded.dictionary)
-    examples = np.empty(len(hashes), np.int64)
-    examples[index] = rows
-    loose = values.joined([values.loosely(part.take(examples)) for part in parts])
-    like, differs = hashes[:, 0].copy(), pc.not_equal(loose, coded.dictionary)
-    like[np.flatnonzero(differs)] = values.hash128(loose.filter(differs))[:, 0]
-    position = block.start + rows
-    return records(
-        KEYED, position=position, hash=hashes[index], like=like[index], rows=1, key=number
-    )
+def _with_listed_labels(table: pa.Table, scan: _Scan) -> tuple[pa.Table, dict[int, int]]:
+    """The table with the labels that its lists stand for, and the block's `flag_counts`."""
+    columns, counts = dict(zip(table.column_names, table.columns, strict=True)), {}
+    for number, described in enumerate(scan.recipe.classes):
+        if described.kind != "list":
+            continue
+        cells = table[name := f"class_{number}"].combine_chunks()
+        if (count := classes.flag_count(cells)) is not None:
+            counts[number] = count
+        are_flags = bool(count) if scan.multi_hot is None else number in scan.multi_hot
+        columns[name] = labels = classes.labels_in(cells, are_flags=are_flags)
+        if described.column is (scan.recipe.label and scan.recipe.label.column):
+            columns["label"] = classes.as_label_lists(described, cells if are_flags else labels)
+    return pa.table(columns), counts
 
 
 def _scan(task: Task, block: Block, joined: Sequence[str], scan: _Scan) -> _Scanned:
     recipe = scan.recipe
     view = View(recipe.columns, recipe.where)
     table = pa.concat_tables(_read_frame(own, scan) for own in frames.frames(block, view, joined))
+    table, flag_counts = _with_listed_labels(table, scan)
 
     def column(name: str) -> pa.Array:
         return table[name].combine_chunks()
@@ -243,11 +283,15 @@ def _scan(task: Task, block: Block, joined: Sequence[str], scan: _Scan) -> _Scan
     shown = table.select(["id", *(["label"] if recipe.label else []), *class_names])
     scratch.write_table(task.url("values"), shown.combine_chunks())
 
-    keys, keyed_rows = [], []
+    parcels, aliases, keyed_rows = [], [], []
     for number, key in enumerate(recipe.keys):
-        keyed = _keyed(block, number, [column(f"key_{number}_{n}") for n in range(len(key))])
-        keys += exchange.put(task.url(f"key{number}"), keyed)
-        keyed_rows.append(len(keyed))
+        cells = [column(f"key_{number}_{n}") for n in range(len(key))]
+        keyed = keys.hashed(cells, key, recipe.key_form, number, block.start)
+        parcels += exchange.put(task.url(f"key{number}"), keyed)
+        keyed_rows.append(len(run_starts(keyed["position"])))
+        for form in scan.alias_forms:
+            keyed = keys.hashed(cells, key, form, number, block.start)
+            aliases += exchange.put(task.url(f"key{number}-{form}"), keyed)
 
     bucket = tags.bucket_of(hashes, scan.ids.buckets)
     sent = records(HASHED, position=block.positions, hash=hashes, bucket=bucket)
@@ -255,8 +299,10 @@ def _scan(task: Task, block: Block, joined: Sequence[str], scan: _Scan) -> _Scan
     ordered = np.sort(hashes[:, 0])
     if (ordered[2:] == ordered[:-2]).any():
         sent = sent[rank_within(hashes[:, 0], hashes[:, 1]) < 2]
-    files = RowFiles(task.prefix, len(class_names), keys, keyed_rows, [], lists, {})
-    return _Scanned(files, scan.ids.send(task.url("ids"), sent), int(kept.sum()), loose)
+    files = RowFiles(task.prefix, len(class_names), parcels, aliases, keyed_rows, [], lists, {})
+    na_labels = column("is_na").true_count if recipe.label else 0
+    spills = scan.ids.send(task.url("ids"), sent)
+    return _Scanned(files, spills, int(kept.sum()), loose, na_labels, flag_counts)
 
 
 def _check_ids(
@@ -266,12 +312,13 @@ def _check_ids(
 
 
 def _repeated_id(
-    corpus: Corpus, joined: Sequence[Sequence[str]], positions: tuple[int, int]
+    job: Job, corpus: Corpus, joined: Sequence[Sequence[str]], positions: tuple[int, int]
 ) -> InputError:
     assert corpus.recipe.id is not None
     view = View([corpus.recipe.id], corpus.recipe.where)
     [value] = frames.spell_row(*example(corpus, joined, view, positions[0]))
     return InputError(
         f"The id {value!r} is in both {', and '.join(map(corpus.place, positions))}. Remove the "
-        "repeat, name a unique column with --id, or pass --positional-ids."
+        "repeat, or name a unique column with --id. If an image has several rows, such as one for "
+        f"each box, keep them together with --positional-ids --group-by {shlex.quote(job.id)}."
     )

@@ -15,10 +15,16 @@ from kinsplit.reading import column_types, columns, expressions, formats, numera
 from kinsplit.reading.columns import METADATA, Column, Derived, Input, Stored
 from kinsplit.reading.formats import Format
 from kinsplit.reading.numerals import Look
+from kinsplit.reading.parquet import CLASS_LABEL
 from kinsplit.reading.shards import Table, in_folders
 
+#: Positional ids alone would let the rows of one image, such as its boxes, go to different sets.
+WITHOUT_IDS = (
+    "If there is none, pass --positional-ids and, unless each image has just one row, --group-by "
+    "with the column that names the image."
+)
 _REMEDIES = {
-    "--id": " Name the id column with --id, or pass --positional-ids.",
+    "--id": f" Name the id column with --id. {WITHOUT_IDS}",
     "--embedding-id": " Name the vectors' id column with --embedding-id.",
     "--embedding-column": " If the vectors are in other files, name those with --embeddings.",
     "--pair-columns": " Name the two id columns with --pair-columns A,B.",
@@ -81,7 +87,19 @@ class Scope:
         if (number, name) not in self._stored:
             kinds, look = self._survey(flag, self._tables[number], name)
             missing = tuple(self._missing[name])
-            self._stored[number, name] = Stored("", kinds, missing, number, name, look=look)
+            shards = self._tables[number].table.shards
+            schemas = {id(shard.schema): shard.schema for shard in shards}.values()
+            fields = [own.field(n) for own in schemas for n in matching(name, own.names)]
+            self._stored[number, name] = Stored(
+                "",
+                kinds,
+                missing,
+                number,
+                name,
+                look=look,
+                is_in_text=bool(look) or any(shard.looks is not None for shard in shards),
+                is_class_label=any(field.metadata == CLASS_LABEL for field in fields),
+            )
         return replace(self._stored[number, name], what=f"{name!r} ({flag})")
 
     def _survey(

@@ -46,7 +46,10 @@ def join(stage: Stage, corpus: Corpus, what: str, earlier: Sequence[Joined]) -> 
     number = len(earlier) + 1
     own, table = corpus.recipe.joins[number - 1], corpus.sides[number - 1]
     ours = Side(corpus, our_view(corpus, number), files_by_block(corpus, earlier))
-    found = matching.match(stage, ours, Side(table, View([own.theirs], table=number)), what)
+    theirs = Side(table, View([own.theirs], table=number))
+    # A row that silently lost its side columns would lose the keys among them.
+    is_loose = corpus.recipe.key_form != "exact"
+    found = matching.match(stage, ours, theirs, what, refuses_near_misses=is_loose)
 
     schema = pa.schema((c.name, column_types.common(c.what, c.kinds)) for c in own.fetched)
     by_block = Exchange(FRAME, len(corpus.blocks), stage.budget.fan_out)

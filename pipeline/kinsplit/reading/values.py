@@ -121,16 +121,12 @@ def spell(values: pa.ChunkedArray) -> list[str]:
     return [shown(own) for own in as_bytes(values.combine_chunks()).to_pylist()]
 
 
-def loosely(spellings: pa.Array) -> pa.Array:
-    """Text without letter case and spaces, and without the `.0` of a whole number."""
+def as_text(spellings: pa.Array) -> pa.Array:
+    """Null where the bytes are not UTF-8."""
     try:
-        text = pc.utf8_lower(spellings.cast(pa.large_string()))
+        return spellings.cast(pa.large_string())
     except pa.ArrowInvalid:
-        # Digests and other bytes have no letters.
-        return spellings
-    if not pc.all(pc.ascii_is_alnum(text)).as_py():
-        text = pc.replace_substring_regex(pc.utf8_normalize(text, "NFKC"), r"\s+|\.0+\s*$", "")
-    return text.cast(pa.large_binary())
+        return sql.evaluate("try(decode(v))", {"v": spellings}).cast(pa.large_string())
 
 
 def joined(parts: Sequence[pa.Array]) -> pa.Array:

@@ -10,9 +10,10 @@ from kinsplit.arrays import INDEX, Records, records, run_flags
 from kinsplit.groups import lookup
 from kinsplit.groups.forest import BY_PAIR
 from kinsplit.groups.members import Source
-from kinsplit.reading import frames, unpacking, values, vectors
+from kinsplit.reading import frames, keys, unpacking, vectors
 from kinsplit.reading.columns import Column
 from kinsplit.reading.frames import View
+from kinsplit.reading.keys import KeyForm
 from kinsplit.reading.others import ReferenceVectors
 from kinsplit.reading.row_files import RowFiles
 from kinsplit.reading.shards import Block, Table
@@ -68,12 +69,13 @@ def by_values(
     stage: Stage,
     table: Table,
     columns: dict[int, list[Column]],
+    form: KeyForm,
     naming: lookup.Naming,
     sources: Sequence[Source],
 ) -> Matched:
     files = [source.files for source in sources]
     to = lookup.plan(stage.budget, files, table.rows * len(columns))
-    offers = [(block, columns, naming, to) for block in table.blocks]
+    offers = [(block, columns, form, naming, to) for block in table.blocks]
     spills, filled = zip(*stage.map("offer", _offer, offers), strict=True)
     known = lookup.look_up(stage, files, naming, to, flatten(spills))
     jobs = ((own.block, own.files, naming, k) for own, k in zip(sources, known, strict=True))
@@ -135,18 +137,23 @@ def _choose(task: Task, parcels: Sequence[Parcel]) -> tuple[list[Parcel], list[P
 
 
 def _offer(
-    task: Task, block: Block, keys: dict[int, list[Column]], naming: lookup.Naming, to: Exchange
+    task: Task,
+    block: Block,
+    columns: dict[int, list[Column]],
+    form: KeyForm,
+    naming: lookup.Naming,
+    to: Exchange,
 ) -> tuple[list[Spill], list[int]]:
-    hashes, positions = [], []
-    for number, parts in keys.items():
-        read = ([*map(own.spelled, parts)] for own in frames.frames(block, View(parts)))
-        spelled = pa.concat_arrays(
-            [values.joined([*map(values.loosely, own)] if naming.is_loose else own) for own in read]
+    by_key = []
+    for number, parts in columns.items():
+        read = (
+            [keys.read_part(f, part) for part in parts] for f in frames.frames(block, View(parts))
         )
-        hashes.append(naming.named(values.hash128(spelled.drop_null()), number))
-        positions.append(block.positions[spelled.is_valid().to_numpy(zero_copy_only=False)])
-    sent = lookup.send(to, task.url("values"), np.concatenate(hashes), np.concatenate(positions))
-    return sent, [number for number, own in zip(keys, hashes, strict=True) if len(own)]
+        cells = list(map(pa.concat_arrays, zip(*read, strict=True)))
+        by_key.append(keys.hashed(cells, parts, form, number, block.start))
+    keyed = np.concatenate(by_key)
+    sent = lookup.send(to, task.url("values"), naming.of(keyed), keyed["position"])
+    return sent, np.unique(keyed["key"]).tolist()
 
 
 def _with_value(

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from kinsplit.groups.forest import BY_PAIR
-from kinsplit.groups.members import Source
+from kinsplit.groups.members import Grouped
 from kinsplit.output import links, manifest
+from kinsplit.output.examples import Placing
 from kinsplit.output.files import Staged
+from kinsplit.output.manifest import Private
 from kinsplit.reading.shards import Table
 from kinsplit.references.finding import MATCH, Matched
 from kinsplit.report import Reference
@@ -21,8 +24,6 @@ class Compared(NamedTuple):
     name: str
     table: Table
     matched: Matched
-    #: The rows that would match too if letter case and spaces were ignored.
-    alike_rows: int = 0
 
     def figures(self, keys: Sequence[str]) -> Reference:
         return Reference(
@@ -31,7 +32,6 @@ class Compared(NamedTuple):
             matched_rows=self.matched.matched_rows,
             bad_vectors=self.matched.bad_vectors,
             keys=[keys[number] for number in self.matched.keys],
-            alike_rows=self.alike_rows,
         )
 
 
@@ -48,25 +48,33 @@ def write(
     output: str,
     keys: Sequence[str],
     corpus: Table,
-    sources: Sequence[Source],
+    blocks: Sequence[Grouped],
     references: Sequence[Compared],
-) -> list[Staged]:
+    place: Placing,
+) -> tuple[list[Staged], list[Private]]:
+    """The matches of hidden rows give their places, and so go to the vault."""
     theirs = [
         (own.name, links.write_shards(stage.url(f"shards{n}"), own.table))
         for n, own in enumerate(references)
     ]
     names = _Names(output, keys, links.write_shards(stage.url("shards"), corpus), theirs)
     jobs = [
-        (s, [own.matched.matches[n] for own in references], names) for n, s in enumerate(sources)
+        (block, [own.matched.matches[n] for own in references], names, place)
+        for n, block in enumerate(blocks)
     ]
     # The first block writes an empty file too, so that the folder can be opened.
-    return stage.map("matches", _write, [j for n, j in enumerate(jobs) if not n or any(j[1])])
+    written = stage.map("matches", _write, [j for n, j in enumerate(jobs) if not n or any(j[1])])
+    return [file for file, _ in written], exchange.flatten(private for _, private in written)
 
 
-def _write(task: Task, source: Source, found: Sequence[list[Parcel]], names: _Names) -> Staged:
+def _write(
+    task: Task, block: Grouped, found: Sequence[list[Parcel]], names: _Names, place: Placing
+) -> tuple[Staged, list[Private]]:
+    source, is_hidden, hidden = block.source, place(block.load())[1], []
     ids, ours, tables = source.files.load_values()["id"], links.read_shards(names.shards_url), []
     for (name, shards_url), parcels in zip(names.references, found, strict=True):
         own = exchange.load(parcels, MATCH)
+        hidden.append(is_hidden[own["row"]])
         by_pair, columns = own["key"] == BY_PAIR, {"id": ids.take(own["row"].copy())}
         columns["shard"], columns["row"] = links.located(ours, source.block.start + own["row"])
         columns["reference"] = pa.repeat(pa.scalar(name, pa.large_string()), len(own))
@@ -76,4 +84,6 @@ def _write(task: Task, source: Source, found: Sequence[list[Parcel]], names: _Na
         key = pa.array(own["key"].copy(), mask=by_pair)
         tables.append(pa.table(columns | {"key": pa.array(names.keys, pa.string()).take(key)}))
     path = f"matches/part-{source.block.number:05}.parquet"
-    return manifest.write_parquet(task, names.output, path, pa.concat_tables(tables))
+    table = pa.concat_tables(tables)
+    shown, private = manifest.set_aside(task, f"_{path}", table, np.concatenate(hidden))
+    return manifest.write_parquet(task, names.output, path, shown), private

@@ -8,10 +8,11 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from functools import partial
 from itertools import accumulate, chain, pairwise
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -23,13 +24,18 @@ from kinsplit.runtime.access import LOCAL, locate, patiently, protocol
 CALLS_AT_ONCE = 32
 #: The name of every file that kinsplit may later delete begins so, hidden or not.
 OWN = "_ks."
+#: What filesystems call an object's version, the surest first.
+_STAMPS = (
+    *("ETag", "etag", "generation", "blob_id", "xet_hash"),
+    *("mtime", "last_modified", "Last-Modified", "created"),
+)
 T = TypeVar("T")
 R = TypeVar("R")
 Bytes = bytes | memoryview
 
 
 class File(NamedTuple):
-    """A stored object. Its size and version change when it is replaced."""
+    """A stored object. Its version changes when it is replaced, or is empty if none is given."""
 
     url: str
     size: int
@@ -52,6 +58,9 @@ def absolute(url: str) -> str:
 def _ask(url: str, request: Callable[[Any, str], T]) -> T:
     """`request(filesystem, path)`. Only a remote store's failures are worth waiting out."""
     fs, path = locate(url)
+    if protocol(url) == "hf":
+        # It caches its listings, whatever `use_listings_cache` says, and so old versions too.
+        fs.dircache.clear()
     return request(fs, path) if fs is LOCAL else patiently(url, partial(request, fs, path))
 
 
@@ -82,8 +91,7 @@ def ahead(url: str, function: Callable[[T], R], items: Iterable[T]) -> Iterator[
 
 
 def _file(fs: Any, info: dict[str, Any]) -> File:
-    stamps = ("ETag", "etag", "generation", "mtime", "last_modified", "created")
-    version = next((info[stamp] for stamp in stamps if info.get(stamp)), "")
+    version = next((info[stamp] for stamp in _STAMPS if info.get(stamp)), "")
     # Azure quotes an ETag in some answers and not in others.
     return File(_url(fs, info["name"]), info["size"], str(version).strip('"'))
 
@@ -102,6 +110,17 @@ def stat(url: str) -> File | None:
     return None
 
 
+def modified(url: str) -> datetime | None:
+    """When the object was last written, if its store says."""
+
+    def request(fs: Any, path: str) -> datetime | None:
+        with suppress(NotImplementedError):
+            return cast("datetime", fs.modified(path))
+        return None
+
+    return _ask(url, request)
+
+
 def exists(url: str) -> bool:
     """Whether an object or a folder is there."""
     # Some filesystems' own `exists` takes any failure for a no.
@@ -118,6 +137,9 @@ def _files(fs: Any, listing: dict[str, dict[str, Any]]) -> list[File]:
             found += files_under(path + "/")
         elif info.get("islink"):
             found.append(stat(path) or File(path, 0, ""))
+        elif info["type"] == "file" and info["size"] is None:
+            # A web server's listing has only names.
+            found += filter(None, [stat(_url(fs, path))])
         elif info["type"] == "file":
             found.append(_file(fs, info))
     return found

@@ -193,11 +193,13 @@ class Runner:
     watch: Callable[[], None]
     #: Removes files while the next stage runs.
     background: Executor
+    #: What every stage depends on.
+    salt: str = ""
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     def run(self, name: str, depends_on: object, build: Callable[..., T], *arguments: Any) -> T:
         """The result of `build(stage, *arguments)`, reused if `depends_on` is as it was."""
-        started, key = time.perf_counter(), f"{name}-{digest(__version__, depends_on)}"
+        started, key = time.perf_counter(), f"{name}-{digest(__version__, self.salt, depends_on)}"
         folder = self.work.folder(key)
         # Unfinished tasks were cut to a budget, and fit no other.
         tasks, url = f"{folder}/{digest(self.budget)[:8]}", f"{folder}/{OWN}stage{DONE}"

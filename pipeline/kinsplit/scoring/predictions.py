@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from kinsplit.arrays import Array, find_hashes, scramble
 from kinsplit.errors import InputError
 from kinsplit.names import matching, quoted
-from kinsplit.reading import column_types, frames, recipe, values
+from kinsplit.reading import column_types, folders, frames, recipe, values
+from kinsplit.reading.canonical import canonical
 from kinsplit.reading.columns import METADATA
 from kinsplit.reading.frames import View
 from kinsplit.reading.headers import read_headers
@@ -67,10 +68,7 @@ def check_classes(own: Predictions, known: pa.Array) -> list[Notice]:
     strange = own.values.filter(pc.invert(pc.is_in(own.values, known.unique())))
     if not len(strange):
         return []
-    ours, theirs = (
-        pc.replace_substring_regex(values.loosely(v), r"^0+(\d)", r"\1")
-        for v in (strange, known.unique())
-    )
+    ours, theirs = canonical(strange), canonical(known.unique())
     is_fraction = pc.match_substring_regex(strange, r"^-?\d*[.,]\d+([eE][-+]?\d+)?$|^\de-\d+$")
     misspelled = strange.filter(pc.or_(pc.is_in(ours, theirs), is_fraction))
     example, usual = (
@@ -99,7 +97,8 @@ def _opened(stages: Stages, flag: str, url: str, wanted: Wanted) -> tuple[Table,
         metadata=(url,), output="", positional_ids=True, encoding=wanted.encoding, optional=names
     )
     try:
-        listing, _ = list_corpus(job)
+        listing, strays = list_corpus(job)
+        folders.refuse_lost_shards(strays)
     except InputError as error:
         raise InputError(str(error).replace("--metadata", flag)) from None
     headers = read_whole(stages, read_headers(job, listing))

@@ -47,7 +47,7 @@ class _Scorer:
 
     def __post_init__(self) -> None:
         tables = truth.held_out(self.finished, self.settings)
-        self.table, self.warnings = pa.concat_tables(tables), list[Notice]()
+        self.table, self.warnings = pa.concat_tables(tables.values()), list[Notice]()
         self.units: Ints = truth.units(self.finished, self.settings, self.stages, tables)
         has_weights = "weight" in self.table.column_names
         self.weights = self.table["weight"].to_numpy() if has_weights else np.ones(len(self.table))

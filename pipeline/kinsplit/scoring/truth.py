@@ -7,54 +7,46 @@ import pyarrow.compute as pc
 from kinsplit.arrays import Ints, greatest, numbered
 from kinsplit.errors import InputError, SettingsError
 from kinsplit.history.ledger import Kept
-from kinsplit.output import claim, vault
-from kinsplit.output.files import SUCCESS, Success
 from kinsplit.reading import column_types, values
+from kinsplit.reading.canonical import canonical
 from kinsplit.requests import Scoring
-from kinsplit.runtime import exchange, store
+from kinsplit.runtime import exchange
 from kinsplit.runtime.exchange import Parcel, flatten
 from kinsplit.runtime.tasks import Stage, Task
 from kinsplit.using import fitting
-from kinsplit.using.finished import Finished, absolute
+from kinsplit.using.finished import Finished
 from kinsplit.using.source import Source
 from kinsplit.using.stages import Stages
 
 
-def held_out(finished: Finished, settings: Scoring) -> list[pa.Table]:
-    """The rows of each of the set's manifest files, with their labels and weights."""
+def held_out(finished: Finished, settings: Scoring) -> dict[Kept, pa.Table]:
+    """The files that have the set's rows with their labels and places, and those rows."""
     name, report = settings.split, finished.report
     if not report.sizes[name].rows:
         other = "test" if name == "validation" else "validation"
         remedy = f" Pass --split {other}." * bool(report.sizes[other].rows)
         raise SettingsError(f"{finished.url} has no {name} set.{remedy}")
     files = finished.under(f"manifest/{name}")
-    if settings.vault and not report.settings["vault"]:
-        raise SettingsError(f"{finished.url} was split without a vault. Leave out --vault.")
-    if name != "test" or not report.settings["vault"]:
-        return [own.table() for own in files]
-    if not settings.vault:
+    if report.settings["vault"] and name == "test" and not settings.vault:
         raise SettingsError("The test labels are in a vault. Name it with --vault.")
-    url = vault.folder(absolute("--vault", settings.vault), report.fingerprint)
-    if (data := store.read_if_present(f"{url}/{SUCCESS}")) is None:
-        raise InputError(
-            f"--vault {settings.vault} has no labels of this split: {url} is not there."
-        )
-    hidden = {own.path: Kept(url, own) for own in claim.parse(Success, url, data).files}
-    tables = []
-    for file in files:
-        public, own = file.table(), hidden.get(file.file.path.rpartition("/")[2])
-        table = own.table() if own else public[:0]
-        tables.append(table.filter(pc.equal(table["split"], name)))
-        if not tables[-1]["id"].equals(public["id"]):
-            raise InputError(f"{url} has other test rows than {finished.url}.")
+    if not settings.vault or (report.settings["vault"] and name != "test"):
+        return {file: file.table() for file in files}
+    parts = finished.in_vault(settings.vault)[""]
+    tables = {file: file.table().filter(pc.field("split") == name) for file in parts}
+    ours = pa.concat_tables(file.table(["id"]) for file in files)["id"]
+    theirs = pa.concat_tables(tables.values())["id"]
+    if not ours.sort().equals(theirs.sort()):
+        raise InputError(f"--vault {settings.vault} has other test rows than {finished.url}.")
     return tables
 
 
-def units(finished: Finished, settings: Scoring, stages: Stages, tables: list[pa.Table]) -> Ints:
+def units(
+    finished: Finished, settings: Scoring, stages: Stages, tables: dict[Kept, pa.Table]
+) -> Ints:
     """Each row's unit, from 0. A row without a value of `--cluster-by` stays with its group."""
-    groups = numbered(np.concatenate([own["group"].to_numpy() for own in tables]))[1].astype(
-        np.int64
-    )
+    groups = numbered(np.concatenate([own["group"].to_numpy() for own in tables.values()]))[
+        1
+    ].astype(np.int64)
     if not settings.cluster_by:
         return groups
     wanted = [("--cluster-by", name.strip()) for name in settings.cluster_by.split("+")]
@@ -62,13 +54,12 @@ def units(finished: Finished, settings: Scoring, stages: Stages, tables: list[pa
     for column in source.columns:
         column_types.check_single(column.what, column.kinds)
         column_types.check_comparable(column.what, column.kinds)
-    for join, table in zip(
-        source.joins(finished.under(f"manifest/{settings.split}")), tables, strict=True
-    ):
+    for join, table in zip(source.joins(list(tables)), tables.values(), strict=True):
         cells, order = [pa.nulls(0, pa.large_binary())], [np.empty(0, np.int64)]
         for frame, rows, index in join.frames(table):
             own = [values.without_point_zero(frame.spelled(c).take(rows)) for c in source.columns]
-            cells.append(values.joined(own))
+            is_exact = finished.report.settings.get("exact_keys")
+            cells.append(values.joined(own if is_exact else list(map(canonical, own))))
             order.append(index)
         parts.append(pa.concat_arrays(cells).take(np.argsort(np.concatenate(order))))
     spelled = pa.concat_arrays(parts)

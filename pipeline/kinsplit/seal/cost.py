@@ -1,5 +1,7 @@
 """When an exact seal is too dear, and what a sampled one can claim."""
 
+import math
+
 from scipy.special import betaincinv
 
 from kinsplit.errors import SettingsError
@@ -14,12 +16,32 @@ def _is_dear(queries: int, rows: int) -> bool:
     return queries > MAX_HELD_OUT_ROWS and queries * rows > MAX_COMPARISONS
 
 
-def covers_folds(job: Job, rows: int) -> bool:
-    """Whether the seal takes all rows, and not only the held-out ones."""
-    is_affordable = job.seal == "exact-any-cost" or (
-        job.seal == "exact" and not _is_dear(rows, rows)
-    )
-    return bool(job.folds) and job.has_vectors and is_affordable
+def may_be_refused(job: Job, rows: int) -> bool:
+    """Whether any number of rows to seal could be past the limit."""
+    return job.has_vectors and job.seal == "exact" and _is_dear(rows, rows)
+
+
+def fold_share(job: Job, rows: int, sample_rows: int) -> float:
+    """The share of the rows in train that are sealed."""
+    if not (job.folds and job.has_vectors):
+        return 0
+    return min(1, sample_rows / rows) if "sample" in (job.seal, job.fold_seal) else 1
+
+
+def held_out_share(job: Job, held_out_rows: int, group_rows: int, sample_rows: int) -> float:
+    """Below 1, the seal takes this share of the held-out rows, and no others of their groups."""
+    if job.seal != "sample" or group_rows <= sample_rows:
+        return 1
+    return min(math.nextafter(1, 0), sample_rows / max(1, held_out_rows))
+
+
+def check_folds(job: Job, rows: int) -> None:
+    if job.folds and job.fold_seal == "exact" and may_be_refused(job, rows):
+        raise SettingsError(
+            f"Sealing the folds compares all {rows:,} rows with each other, which takes "
+            f"{rows * rows:.1e} comparisons, and the limit is {MAX_COMPARISONS:.0e}. Pay for it "
+            "with --seal exact-any-cost, or accept a confidence bound with --fold-seal sample."
+        )
 
 
 def check_references(job: Job, vectors: int, rows: int) -> None:
@@ -31,14 +53,15 @@ def check_references(job: Job, vectors: int, rows: int) -> None:
         )
 
 
-def check(job: Job, held_out_rows: int, rows: int) -> None:
-    comparisons = held_out_rows * rows
-    if _is_dear(held_out_rows, rows) and job.has_vectors and job.seal == "exact":
-        pay = f"Hold out at most {MAX_HELD_OUT_ROWS:,} rows, pay" if job.command == "run" else "Pay"
+def check(job: Job, queries: int, rows: int) -> None:
+    """`queries` are the rows to seal: the held-out ones, and the others of their groups."""
+    if _is_dear(queries, rows) and may_be_refused(job, rows):
+        fewer = f"Hold out groups of at most {MAX_HELD_OUT_ROWS:,} rows in all, pay"
         raise SettingsError(
-            f"Sealing {held_out_rows:,} held-out rows against {rows:,} takes {comparisons:.1e} "
-            f"comparisons, and the limit is {MAX_COMPARISONS:.0e}. {pay} for it with "
-            "--seal exact-any-cost, or accept a confidence bound with --seal sample."
+            f"Sealing {queries:,} rows of held-out groups against {rows:,} takes "
+            f"{queries * rows:.1e} comparisons, and the limit is {MAX_COMPARISONS:.0e}. "
+            f"{fewer if job.command == 'run' else 'Pay'} for it with --seal exact-any-cost, or "
+            "accept a confidence bound with --seal sample."
         )
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from kinsplit.assignment import sizing
+from kinsplit.assignment import outlook, sizing
+from kinsplit.assignment.outlook import Outlook
 from kinsplit.assignment.rules import Assignment, Pick
 from kinsplit.assignment.stage import Continued, Earlier, assign
 from kinsplit.groups import cutting, merge
@@ -20,6 +21,9 @@ from kinsplit.search.fit import Fit
 from kinsplit.tuning import Tuning
 
 T = TypeVar("T")
+#: Raises if the first assignment cannot become a split that the job accepts. There is an outlook
+#: only where a seal is still to pay for.
+Vet = Callable[[list[Grouped], Assignment, Outlook | None], None]
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,8 @@ class Sealed:
     share: float
     #: Links besides the forest's, whose ends must be in one group too.
     others: list[Parcel]
-    covers_folds: bool
+    #: The share of the folds' rows that were compared with the corpus.
+    fold_share: float
     #: How many of the giants that were cut had each number of rows.
     cut_giants: dict[int, int]
 
@@ -53,13 +58,15 @@ class Sealed:
         return [parcel for done in self.rounds for parcel in done.sealed[block]]
 
 
-def split(runner: Runner, job: Job, tuning: Tuning, linked: Linked, continued: Continued) -> Sealed:
+def split(
+    runner: Runner, job: Job, tuning: Tuning, linked: Linked, continued: Continued, vet: Vet
+) -> Sealed:
     """Each round seals rows that none did before or joins groups, so the rounds end.
 
     The last one finds no pair that leaves a group. Every row of a held-out group has then been
     compared with every row, in that round or an earlier one, and all its pairs are in its group.
     """
-    return _Rounds(runner, job, tuning, linked, continued).run()
+    return _Rounds(runner, job, tuning, linked, continued, vet).run()
 
 
 @dataclass
@@ -69,6 +76,7 @@ class _Rounds:
     tuning: Tuning
     linked: Linked
     continued: Continued
+    vet: Vet
     share: float = 1.0
     rounds: list[Round] = field(default_factory=list)
     #: Pairs that tie rows even within a giant.
@@ -111,18 +119,20 @@ class _Rounds:
 
     def run(self) -> Sealed:
         earlier, (blocks, grouping, others) = Earlier(), self._grouped()
-        covers_folds = cost.covers_folds(self.job, self.rows)
+        fold_share = cost.fold_share(self.job, self.rows, self.tuning.seal_sample_rows)
         while True:
             arguments = (self.job, self.tuning, blocks, grouping, earlier, self.continued)
             assignment = self._run("assign", assign, *arguments)
             result = Sealed(
-                blocks, grouping, assignment, self.rounds, 1, others, covers_folds, self._giants()
+                blocks, grouping, assignment, self.rounds, 1, others, fold_share, self._giants()
             )
             if self.linked.fit is None or self.job.threshold is None:
+                self.vet(blocks, assignment, None)
                 return result
-            unsealed = grouping.largest if covers_folds else None
-            terms = Terms(self.linked.fit, self.job.threshold, self._share(assignment), unsealed)
             done = [result.rows_of(block) for block in range(len(blocks))]
+            self._look_ahead(blocks, assignment, done)
+            spared = grouping.largest if fold_share == 1 else None
+            terms = Terms(self.linked.fit, self.job.threshold, self.share, fold_share, spared)
             coded = list(zip(blocks, self.linked.coded, strict=True))
             self.rounds.append(self._run("seal", seal, terms, assignment, coded, done))
             if self.rounds[-1].missed:
@@ -141,13 +151,21 @@ class _Rounds:
         limit = self.job.max_group_rows or 0
         return {size: n for size, n in self.whole.sizes.items() if self.is_cut and size > limit}
 
-    def _share(self, assignment: Assignment) -> float:
+    def _look_ahead(
+        self, blocks: list[Grouped], assignment: Assignment, sealed: list[list[Parcel]]
+    ) -> None:
+        """Refuse now what a round would be wasted on. The first call also sets the `share`."""
+        if self.rounds and not cost.may_be_refused(self.job, self.rows):
+            return
+        ahead = self._run("outlook", outlook.survey, blocks, assignment, sealed)
         if not self.rounds:
-            held_out = sum(pick.rows for pick in assignment.picks)
-            cost.check(self.job, held_out, self.rows)
-            if self.job.seal == "sample":
-                self.share = min(1, self.tuning.seal_sample_rows / max(1, held_out))
-        return self.share
+            self.vet(blocks, assignment, ahead)
+            held_out, most = (
+                sum(pick.rows for pick in assignment.picks),
+                self.tuning.seal_sample_rows,
+            )
+            self.share = cost.held_out_share(self.job, held_out, ahead.unsealed_rows, most)
+        cost.check(self.job, ahead.unsealed_rows, self.rows)
 
     def _join(self, done: Round) -> None:
         # With pieces, the bridges name other groups than the whole ones.

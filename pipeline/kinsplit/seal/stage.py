@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kinsplit.arrays import INDEX, Array, Ints, Mask, Records, records
-from kinsplit.assignment.rules import TRAIN, Assignment, Lot
+from kinsplit.assignment.rules import EXCLUDED, TRAIN, Assignment, Lot
 from kinsplit.errors import BrokenPromiseError
 from kinsplit.groups import forest, merge
 from kinsplit.groups.members import GROUP, Grouped, Members
@@ -33,8 +33,20 @@ class Terms(NamedTuple):
     threshold: float
     #: The share of held-out rows to compare. Below 1, the seal is a sample.
     share: float
-    #: If given, all groups but this one are sealed, which leaves it whole too.
-    only_unsealed: int | None = None
+    #: The same for the rows of the folds.
+    fold_share: float = 0
+    #: If all other groups are sealed, this one is whole too.
+    spared_group: int | None = None
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.share < 1 or 0 < self.fold_share < 1
+
+
+class Sample(NamedTuple):
+    rows: int
+    #: Those with a missed pair.
+    leaking_rows: int
 
 
 class Round(NamedTuple):
@@ -46,12 +58,20 @@ class Round(NamedTuple):
     bridges: list[Parcel]
     pairs: int
     missed_pairs: int
-    #: Sealed rows with a missed pair. Counted for a sample only.
-    leaking_rows: int
+    #: Of the held-out rows and of the folds. They are counted only where the seal is a sample.
+    samples: tuple[Sample, Sample]
 
     @property
     def rows(self) -> int:
         return sum(map(exchange.count, self.sealed))
+
+
+class _Selected(NamedTuple):
+    rows: list[Parcel]
+    #: Of the rows that an earlier run has not proved, and of those that it has.
+    queries: tuple[list[Parcel], list[Parcel]]
+    #: The positions in the sample of the held-out rows, and in that of the folds.
+    sampled: tuple[list[Parcel], list[Parcel]]
 
 
 class _Compared(NamedTuple):
@@ -90,7 +110,7 @@ def seal(
     selected = stage.map("select", _select, jobs)
     count, gathers, kinds = 0, [], []
     for is_proved in (False, True):
-        queries = exchange.flatten(own[is_proved] for _, own in selected)
+        queries = exchange.flatten(own.queries[is_proved] for own in selected)
         count += 0 if is_proved else exchange.count(queries)
         most = batch_rows(stage.budget, query, exchange.count(queries), len(blocks))
         for batch in exchange.batches(queries, most):
@@ -102,13 +122,18 @@ def seal(
     )
     check_met(sum(own.met_itself for own in compared), count)
     leaking = exchange.load(exchange.flatten(own.leaking for own in compared), INDEX)
+
+    def sample(kind: int) -> Sample:
+        positions = exchange.load(exchange.flatten(own.sampled[kind] for own in selected), INDEX)
+        return Sample(len(positions), int(np.isin(positions, leaking).sum()))
+
     return Round(
-        sealed=[rows for rows, _ in selected],
+        sealed=[own.rows for own in selected],
         missed=exchange.flatten(own.missed for own in compared),
         bridges=exchange.flatten(own.bridges for own in compared),
         pairs=sum(own.pairs for own in compared) - count,
         missed_pairs=sum(own.missed_pairs for own in compared),
-        leaking_rows=len(np.unique(leaking)),
+        samples=(sample(0), sample(1)),
     )
 
 
@@ -127,23 +152,31 @@ def _select(
     sealed: Sequence[Parcel],
     assignment: Assignment,
     terms: Terms,
-) -> tuple[list[Parcel], tuple[list[Parcel], list[Parcel]]]:
-    """The rows to seal, and their queries: those that an earlier run has not proved, and has."""
+) -> _Selected:
     members = block.load()
     # A held-out group's excluded rows are sealed too: a chain through one would still be a leak.
-    wanted = assignment.group_splits(members) != TRAIN
-    if terms.only_unsealed is not None:
-        wanted |= members.group != terms.only_unsealed
-    wanted &= ~members.bad
-    wanted[exchange.load(sealed, INDEX)] = False
-    rows = np.flatnonzero(wanted)
-    rows = rows[assignment.lots(members.tag[rows], Lot.SEAL) < terms.share]
+    is_held = assignment.group_splits(members) != TRAIN
+    in_folds = ~is_held & (members.group != terms.spared_group)
+    if terms.is_sampled:
+        # A bound speaks of the rows that the sets have, so only those are sampled.
+        is_kept = assignment.judge(members).split != EXCLUDED
+        is_held &= is_kept | (terms.share == 1)
+        in_folds &= is_kept | (terms.fold_share == 1)
+    shares = np.where(is_held, terms.share, in_folds * terms.fold_share) * ~members.bad
+    shares[exchange.load(sealed, INDEX)] = 0
+    rows = np.flatnonzero(shares)
+    rows = rows[assignment.lots(members.tag[rows], Lot.SEAL) < shares[rows]]
+    sample = rows[shares[rows] < 1]
+    held, folded = (
+        exchange.put(task.url(name), block.source.block.start + sample[mask[sample]])
+        for name, mask in (("held-sample", is_held), ("fold-sample", in_folds))
+    )
     queries: tuple[list[Parcel], list[Parcel]] = ([], [])
     for part, own in queries_of(task, block, members, coded, terms.fit, rows):
         for is_proved, kind in enumerate(queries):
             chosen = members.past["proved"][part] == is_proved
             kind += exchange.put(task.url(f"{part[0]}-{is_proved}"), own.compress(chosen))
-    return exchange.put(task.url("rows"), rows), queries
+    return _Selected(exchange.put(task.url("rows"), rows), queries, (held, folded))
 
 
 def queries_of(
@@ -254,7 +287,7 @@ def _compare(
     return _Compared(
         exchange.put(task.url("missed"), missed["link"]),
         exchange.put(task.url("bridges"), missed),
-        exchange.put(task.url("leaking"), queries["position"][leaking & (terms.share < 1)]),
+        exchange.put(task.url("leaking"), queries["position"][leaking & terms.is_sampled]),
         pairs,
         missed_pairs,
         met_itself,

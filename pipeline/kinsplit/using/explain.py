@@ -17,19 +17,20 @@ from kinsplit.output.examples import label_text
 from kinsplit.reading import values
 from kinsplit.runtime import store
 from kinsplit.using import reasons
-from kinsplit.using.finished import Finished, block_of
+from kinsplit.using.finished import Finished, block_of, is_hidden
 
 #: A chain is sought in groups up to the first size, and the cause of an exclusion up to the second.
 MOST_CHAINED_ROWS, _MOST_SEARCHED_ROWS = 20_000_000, 10_000
 _SHOWN_LINKS, _SHOWN_STEPS = 10, 100
 _FILES_AT_ONCE = 8
+_IN_VAULT = " Its links are in the vault: name that with --vault."
 Cells = dict[str, Any]
 
 
-def explain(finished: Finished, row_id: object, other_id: object) -> Explanation:
+def explain(finished: Finished, vault: str | None, row_id: object, other_id: object) -> Explanation:
     name, other_name = _spelled(row_id), None if other_id is None else _spelled(other_id)
     with finished.reached():
-        return _Explainer(finished).explain(name, other_name)
+        return _Explainer(finished, vault).explain(name, other_name)
 
 
 def _spelled(value: object) -> str:
@@ -55,14 +56,26 @@ def _waves(files: Sequence[Kept], column: str) -> Iterator[tuple[Kept, pa.Chunke
 
 
 class _Explainer:
-    def __init__(self, finished: Finished) -> None:
+    def __init__(self, finished: Finished, vault: str | None) -> None:
         self.finished, self.state = finished, finished.state
+        self.files = {name: finished.under(name) for name in ("manifest", "links", "matches")}
+        if vault:
+            private = finished.in_vault(vault)
+            # The vault has the hidden rows again, whole.
+            shown = [file for file in self.files["manifest"] if not is_hidden(file)]
+            self.files["manifest"] = private[""] + shown
+            for name in ("links", "matches"):
+                self.files[name] += private[f"_{name}"]
         self.shards = pa.array(list(self.state.starts), pa.large_string())
         self.starts = np.array(list(self.state.starts.values()))
 
     def explain(self, name: str, other_name: str | None) -> Explanation:
         found = self._find([name, *filter(None, [other_name])])
         row, other = _placed(found[name]), _placed(found[other_name]) if other_name else None
+        why = reasons.why(self.finished.report, row, found[name])
+        unlinked = Explanation(row=row, why=why + _IN_VAULT, links=[], link_count=0, other=other)
+        if row.shard is None:
+            return unlinked
         is_joined = other is not None and other.group == row.group
         seeks_cause = not other and row.reason not in (None, "filtered", "bad_embedding")
         is_large, hint = row.group_rows > _MOST_SEARCHED_ROWS, ""
@@ -75,6 +88,8 @@ class _Explainer:
             )
         at = self._position(row)
         links, count = self._links(row, keeps_all=is_joined or seeks_cause)
+        if (is_joined or seeks_cause) and len(links) < row.group_rows - 1:
+            return unlinked
         a, b = links["a"].to_numpy(), links["b"].to_numpy()
         own = np.flatnonzero((a == at) | (b == at))[:_SHOWN_LINKS]
         steps = [(at, int(a[n] + b[n] - at), n) for n in own.tolist()]
@@ -87,7 +102,7 @@ class _Explainer:
         told = self._told(links, steps + shown)
         return Explanation(
             row=row,
-            why=reasons.why(self.finished.report, row, found[name]) + self._match(row) + hint,
+            why=why + self._match(row) + hint,
             links=told[: len(steps)],
             link_count=count,
             other=other,
@@ -96,6 +111,8 @@ class _Explainer:
         )
 
     def _position(self, row: Placed) -> int:
+        assert row.shard is not None
+        assert row.row is not None
         return self.state.starts[row.shard] + row.row
 
     def _positions(self, table: pa.Table, end: str = "") -> Ints:
@@ -109,7 +126,7 @@ class _Explainer:
         )
         found: dict[str, Cells] = {}
         example = ""
-        for file, ids in _waves(self.finished.under("manifest"), "id"):
+        for file, ids in _waves(self.files["manifest"], "id"):
             index = pc.index_in(values.as_bytes(ids.combine_chunks()), wanted)
             example = example or "".join(values.spell(ids[:1]))
             if index.null_count < len(index):
@@ -124,7 +141,8 @@ class _Explainer:
 
     def _at(self, positions: Ints) -> dict[int, Cells]:
         blocks, found = {*(positions // self.state.block_rows).tolist()}, dict[int, Cells]()
-        for file in (own for own in self.finished.under("manifest") if block_of(own) in blocks):
+        placed = (file for file in self.files["manifest"][::-1] if not is_hidden(file))
+        for file in (file for file in placed if block_of(file) in blocks):
             table = file.table()
             rows = np.flatnonzero(np.isin(own := self._positions(table), positions))
             found |= (
@@ -134,7 +152,7 @@ class _Explainer:
 
     def _links(self, row: Placed, *, keeps_all: bool) -> tuple[pa.Table, int]:
         """The group's links or just the row's first few, and how many the row has."""
-        files, at = self.finished.under("links"), self._position(row)
+        files, at = self.files["links"], self._position(row)
         parts, left, count = list[pa.Table](), row.group_rows - 1, 0
         for file, groups in _waves(files if left else files[:1], "group"):
             is_own = pc.equal(groups, row.group)
@@ -189,7 +207,7 @@ class _Explainer:
 
     def _match(self, row: Placed) -> str:
         number = self._position(row) // self.state.block_rows
-        files = [own for own in self.finished.under("matches") if block_of(own) == number]
+        files = [own for own in self.files["matches"] if block_of(own) == number]
         for table in (own.table() for own in files if row.reason == "reference"):
             for own in table.filter(self._positions(table) == self._position(row)).to_pylist():
                 how = f"by {own['key']!r}" if own["key"] else f"at cosine {own['similarity']:.4f}"

@@ -1,14 +1,16 @@
 """The files of a finished split."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from kinsplit.errors import SettingsError
+from kinsplit.errors import InputError, SettingsError
 from kinsplit.history.ledger import STATE, Kept, State
-from kinsplit.output.files import REPORT
+from kinsplit.output import claim, hidden, vault
+from kinsplit.output.files import REPORT, SUCCESS, Success
 from kinsplit.output.verify import read_split
 from kinsplit.report import Report
 from kinsplit.requests import Reading
@@ -58,10 +60,27 @@ class Finished:
     def under(self, folder: str) -> list[Kept]:
         return [own for path, own in self.files.items() if path.startswith(f"{folder}/")]
 
+    def in_vault(self, url: str) -> dict[str, list[Kept]]:
+        """The split's files in a vault, by their folder there. Its manifests are in none."""
+        if not self.report.settings["vault"]:
+            raise SettingsError(f"{self.url} was split without a vault. Leave out --vault.")
+        folder = vault.folder(absolute("--vault", url), self.report.fingerprint)
+        if (data := store.read_if_present(f"{folder}/{SUCCESS}")) is None:
+            raise InputError(f"--vault {url} has no labels of this split: {folder} is not there.")
+        files = defaultdict(list)
+        for file in claim.parse(Success, folder, data).files:
+            files[file.path.rpartition("/")[0]].append(Kept(folder, file))
+        return files
+
     def stated(self, *names: str) -> dict[str, Any]:
         """Those of the split's settings that were given."""
         own = given(self.report.settings)
         return {name: own[name] for name in names if name in own}
+
+
+def is_hidden(file: Kept) -> bool:
+    """Whether a manifest file has rows of any block, whose places are in the vault."""
+    return f"/{hidden.PREFIX}" in file.file.path
 
 
 def block_of(file: Kept) -> int:

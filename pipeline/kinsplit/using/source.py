@@ -1,6 +1,7 @@
 """The corpus that a split was made from: its columns and vectors, for the rows of a manifest.
 
 Rows are found by shard and row, and their ids must still agree. Their other values may change.
+Rows whose places a vault hides are found by id.
 """
 
 from collections.abc import Iterator, Sequence
@@ -35,7 +36,7 @@ from kinsplit.reading.sides import Joined
 from kinsplit.reading.vectors import Vectors
 from kinsplit.requests import Opening
 from kinsplit.tuning import Tuning
-from kinsplit.using.finished import Finished, block_of
+from kinsplit.using.finished import Finished, block_of, is_hidden
 from kinsplit.using.stages import Stages
 
 #: The settings that say how columns are read, and those that say how vectors are.
@@ -86,10 +87,36 @@ class Join(NamedTuple):
     id: Column | None
     view: View
 
+    def _positions(self, manifest: pa.Table) -> Ints:
+        shards, rows = manifest["shard"], manifest["row"]
+        if is_hidden(self.file):
+            if self.id:
+                return self._found_by_id(self.id, manifest["id"])
+            places = pc.extract_regex(manifest["id"], r"(?s)^(?P<shard>.*):(?P<row>\d+)$")
+            shards, rows = places.flatten()
+        shard = pc.index_in(shards, pa.array(self.starts, pa.large_string())).to_numpy()
+        positions: Ints = (
+            np.array([*self.starts.values()])[shard] + rows.cast(pa.int64()).to_numpy()
+        )
+        return positions
+
+    def _found_by_id(self, column: Column, ids: pa.ChunkedArray) -> Ints:
+        wanted, positions = values.as_bytes(ids.combine_chunks()), np.full(len(ids), -1)
+        for block, joined, _ in self.parts:
+            index = pc.index_in(
+                frames.spelled(block, View([column], self.view.where), joined), wanted
+            )
+            positions[index.drop_null()] = block.start + np.flatnonzero(index.is_valid())
+        for n in np.flatnonzero(positions < 0)[:1].tolist():
+            raise InputError(
+                f"The corpus no longer has the id {values.spell(ids[n : n + 1])[0]!r}. Restore "
+                "it, or split again with --previous."
+            )
+        return positions
+
     def _rows(self, manifest: pa.Table) -> Iterator[tuple[_Part, Ints, Ints]]:
         """For each block: its wanted rows, ascending, and their indices in the manifest."""
-        shard = pc.index_in(manifest["shard"], pa.array(self.starts, pa.large_string()))
-        positions = np.array([*self.starts.values()])[shard.to_numpy()] + manifest["row"].to_numpy()
+        positions = self._positions(manifest)
         order = np.argsort(positions)
         for part in self.parts:
             own = order[slice(*np.searchsorted(positions[order], part.block[1:3]))]
@@ -128,9 +155,17 @@ class Join(NamedTuple):
         if not self.view.columns:
             yield manifest
             return
+        if not is_hidden(self.file):
+            yield from (table for table, _ in self._extended(manifest, schema))
+            return
+        # The corpus's order would tell the labels.
+        tables, indices = zip(*self._extended(manifest, schema), strict=True)
+        yield pa.concat_tables(tables).take(np.argsort(np.concatenate(indices)))
+
+    def _extended(self, manifest: pa.Table, schema: pa.Schema) -> Iterator[tuple[pa.Table, Ints]]:
         for frame, rows, index in self.frames(manifest):
             more = [frame.in_type(own, _type_of(own)).take(rows) for own in self.view.columns]
-            yield pa.table([*manifest.take(index).columns, *more], schema=schema)
+            yield pa.table([*manifest.take(index).columns, *more], schema=schema), index
 
     def vectors(self, manifest: pa.Table, most_rows: int) -> Iterator[Array]:
         for part, rows, _ in self._rows(manifest):
@@ -166,7 +201,7 @@ class Source:
         # A published corpus may lack its labels, but `--missing` may still name their column.
         optional = tuple(columns.mentioned(job))
         job = Reader.model_construct(
-            **own, output=job.output, wanted=tuple(wanted), optional=optional
+            **own, output=job.output, exact_keys=True, wanted=tuple(wanted), optional=optional
         )
         headers = read_whole(stages, read_headers(job, list_corpus(job)[0]))
         self.corpus = corpus = describe(job, headers, Tuning())
@@ -226,7 +261,8 @@ class Source:
         recipe, each, found = self.corpus.recipe, self.corpus.block_rows, []
         for file in files:
             start, starts, numbers = block_of(file) * size, {}, set[int]()
-            for n, first, end in overlaps(old, start, min(start + size, old[-1])):
+            span = (0, old[-1]) if is_hidden(file) else (start, min(start + size, old[-1]))
+            for n, first, end in overlaps(old, *span):
                 starts[names[n]] = at = self._starts[names[n]]
                 numbers.update(range((at + first) // each, (at + end - 1) // each + 1))
             parts = [self._parts[n] for n in sorted(numbers)]

@@ -14,7 +14,7 @@ from kinsplit.errors import InputError, SettingsError
 from kinsplit.history.ledger import Kept
 from kinsplit.job import Job
 from kinsplit.kernel import rounding
-from kinsplit.reading import values
+from kinsplit.reading import classes, lists, values
 from kinsplit.reading.columns import Column
 from kinsplit.requests import Fitting
 from kinsplit.runtime import cluster, exchange
@@ -51,9 +51,9 @@ def stats(finished: Finished, settings: Fitting, client: Client | None) -> Stati
     connected = cluster.connect(job, client) if client or settings.scheduler else nullcontext()
     with finished.reached(), connected as own, stages.passing(settings.work, own) as made:
         stage = made.new("stats")
-        rows, counts = stage.fold(
-            "count", _count, [(f, chosen, finished.has_classes) for f in files], _added
-        )
+        are_flags = finished.report.settings["label"] in finished.report.inputs.multi_hot
+        counted = [(file, chosen, finished.has_classes, are_flags) for file in files]
+        rows, counts = stage.fold("count", _count, counted, _added)
         columns, pca = {}, None
         if settings.columns or settings.pca:
             wanted = [("--columns", name) for name in settings.columns]
@@ -103,9 +103,12 @@ def _chosen(finished: Finished, settings: Fitting) -> tuple[Chosen, str]:
     return Chosen(fold, is_timed), f"the folds {'before' if is_timed else 'other than'} {fold}"
 
 
-def _count(file: Kept, chosen: Chosen, has_classes: bool) -> tuple[int, pa.Table]:
+def _count(file: Kept, chosen: Chosen, has_classes: bool, are_flags: bool) -> tuple[int, pa.Table]:
     table = chosen.of(file)
     labels = table["label"] if has_classes else pa.chunked_array([], pa.string())
+    if are_flags:
+        places = classes.labels_in(lists.spelled(labels.combine_chunks(), ()), are_flags=True)
+        labels = pa.chunked_array([places.cast(pa.large_list(pa.int64()))])
     return len(table), fitting.class_counts(labels)
 
 

@@ -1,0 +1,117 @@
+"""A split's guarantee: what was checked, in sentences that are made from the run's counts."""
+
+from collections.abc import Iterator
+
+from kinsplit.job import Job
+from kinsplit.output import coverage
+from kinsplit.report import Coverage, Guarantee, Report
+from kinsplit.seal import cost
+from kinsplit.seal.rounds import Sealed
+from kinsplit.seal.stage import Sample
+
+NOT_CHECKED = "Not checked for leaks"
+_UNCHECKED = "have no key's value or known pair, and were not checked"
+
+
+def guarantee(job: Job, report: Report, sealed: Sealed, covered: dict[str, Coverage]) -> Guarantee:
+    """`report` has all other sections."""
+    held = coverage.total(counts for name, counts in covered.items() if name != "folds")
+    sample, fold_sample = sealed.rounds[0].samples if sealed.rounds else (Sample(0, 0),) * 2
+    bound = cost.leak_bound(*sample, job.confidence) if sealed.share < 1 else None
+    fold_bound = (
+        cost.leak_bound(*fold_sample, job.confidence) if 0 < sealed.fold_share < 1 else None
+    )
+    if coverage.is_unchecked(job, whole := coverage.total(covered.values())):
+        cause = "no vectors, keys or known pairs were given"
+        if job.link_names:
+            cause = f"none of the {whole.rows:,} rows to score has a key's value or a known pair"
+        claims = [f"{NOT_CHECKED}: {cause}.", "Every row is listed once."]
+    else:
+        claims = ["Every row is listed once.", *_by_vectors(job, sealed, held, sample, bound)]
+        claims += coverage.about_row_order(report.inputs)
+        claims += _by_ties(job, report, sealed, held)
+        if job.folds:
+            claims += _folds(job, covered.get("folds", coverage.total([])), fold_sample, fold_bound)
+    claims += _references(report)
+    if job.previous:
+        moved = "a later" if job.roll_forward else "another"
+        claims.append(f"Nothing that trained is held out, and no held-out row is in {moved} split.")
+    if job.time:
+        order = ", then ".join(["train", *(pick.name for pick in sealed.assignment.picks[::-1])])
+        scope = " in dated rows" if job.undated == "train" else ""
+        claims.append(f"Time runs forward{scope}: {order}.")
+    return Guarantee(
+        statement=" ".join(claims),
+        seal="none" if not job.has_vectors else "exact" if sealed.share == 1 else "sample",
+        threshold=job.threshold,
+        keys=list(job.group_by),
+        time_runs_forward=bool(job.time),
+        sealed_rows=sum(done.rows for done in sealed.rounds),
+        seal_rounds=len(sealed.rounds),
+        folds_sealed=sealed.fold_share == 1 if job.folds else None,
+        leaking_share_bound=bound,
+        fold_leaking_share_bound=fold_bound,
+        coverage=covered,
+    )
+
+
+def _sampled(job: Job, what: str, sample: Sample, bound: float, fault: str) -> str:
+    return (
+        f"Only {sample.rows:,} sampled {what} were compared with every row: with "
+        f"{100 * job.confidence:g}% confidence, at most {bound:.3%} of {what} have {fault}."
+    )
+
+
+def _pair(job: Job, place: str = "outside its group") -> str:
+    return f"a cosine of {job.threshold} or more with a row {place}"
+
+
+def _by_vectors(
+    job: Job, sealed: Sealed, held: Coverage, sample: Sample, bound: float | None
+) -> Iterator[str]:
+    pair = _pair(job, "in another split") if sealed.cut_giants else _pair(job)
+    if not job.has_vectors:
+        yield "No vectors were compared."
+    elif not held.rows:
+        yield "No row is held out."
+    elif bound is None:
+        yield f"No held-out row has {pair}: all {held.with_vector:,} were compared with every row."
+    else:
+        yield _sampled(job, "held-out rows", sample, bound, pair)
+
+
+def _by_ties(job: Job, report: Report, sealed: Sealed, held: Coverage) -> Iterator[str]:
+    yield "No group is in two splits."
+    for key, rows in held.with_key.items():
+        share = f"{rows:,} of {held.rows:,} held-out rows"
+        yield f"No value of {key!r} is in two splits: {share} have one."
+    if job.pairs:
+        ties, listed = (
+            sum(getattr(own, n) for own in report.inputs.pairs) for n in ("ties", "rows")
+        )
+        yield f"No known pair is in two splits: {ties:,} of the {listed:,} listed tie two rows."
+    if held.unchecked:
+        yield f"{held.unchecked:,} held-out rows {_UNCHECKED}."
+    if sealed.cut_giants:
+        yield "Giant groups are cut into pieces: no pair and no key crosses, but chains may."
+
+
+def _folds(job: Job, folds: Coverage, sample: Sample, bound: float | None) -> Iterator[str]:
+    yield f"No group is in two folds{', which run forward' if job.time else ''}."
+    if bound is not None:
+        yield _sampled(job, "rows of the folds", sample, bound, _pair(job))
+    elif job.has_vectors:
+        yield "The seal covers the folds: no pair crosses them."
+    if folds.unchecked:
+        yield f"{folds.unchecked:,} of the {folds.rows:,} rows in the folds {_UNCHECKED}."
+
+
+def _references(report: Report) -> Iterator[str]:
+    by_vectors = [own for own in report.references if not own.keys]
+    if by_vectors:
+        usable = sum(own.rows - own.bad_vectors for own in by_vectors)
+        yield f"No kept row pairs with any of {usable:,} reference vectors."
+    for own in report.references:
+        if own.keys:
+            keys = " or ".join(map(repr, own.keys))
+            yield f"No kept row shares a value of {keys} with a reference of {own.rows:,} rows."

@@ -1,0 +1,207 @@
+"""Which of the files that a folder or a glob holds are its shards.
+
+No file that may be a shard is passed over in silence: a glob reads it, and a folder refuses it.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kinsplit.errors import InputError
+from kinsplit.reading import formats, snapshots
+from kinsplit.reading.formats import Format
+from kinsplit.runtime import store
+from kinsplit.runtime.store import File
+
+#: The folders of an output.
+FOLDERS = ("manifest", "links", "matches", "history", "leaks")
+
+#: What corpora are known to keep beside their shards.
+_SIDECAR = re.compile(r"\.(parquet|np[yz]|tar|json|toml|md|txt|crc|jpe?g|png|webp)$", re.IGNORECASE)
+#: Tables that kinsplit does not read.
+_FOREIGN = re.compile(
+    r"\.(arrow|feather|ipc|orc|avro|xls[xm]?|ods|(csv|tsv|jsonl?)\.(zip|7z|lz4|br|snappy))$",
+    re.IGNORECASE,
+)
+#: Hive's `000000_0`, Trino's `20240301_...` and Spark's `part-00000-....c000`.
+_BARE_NAME = re.compile(r"/(\d|part-)[^/.]*(\.c\d+)?$")
+#: The markers and unfinished files of Spark, Hive and their kin, of desktops, and of kinsplit.
+_MARKER = re.compile(
+    r"/(_SUCCESS|_FAILURE|_CLAIM|_(common_)?metadata|_(started|committed)_[^/]*|[^/]*\$folder\$)$"
+    r"|/(_temporary|_spark_metadata|_symlink_format_manifest|_impala_insert_staging|_logs"
+    r"|__MACOSX|__magic[^/]*|[^/]*\.ledger)/"
+    rf"|/(_tmp\.|_task_tmp\.|~\$|\.?{re.escape(store.OWN)}|\._)"
+)
+#: Spark and Hive pass over such names, and cameras give them. `_site=north` is a partition.
+_UNDERSCORE = re.compile(r"/_(?![^/]*=)")
+_IN_OUTPUT = re.compile(rf"(.*)/(({'|'.join(FOLDERS)})/(\w+/)?[^/]+|report\.(json|html))")
+_IN_VAULT = re.compile(r"(.*/[0-9a-f]{32})/(_\w+/)?part-[\w-]+\.parquet")
+#: The first bytes of so many files without an ending are looked at, and of as many `.json` files.
+_MOST_SNIFFED = 100
+Choice = Callable[[File], bool]
+
+
+class Stray(NamedTuple):
+    """A file among the shards of `what`, a flag and its URL, that is not read."""
+
+    url: str
+    what: str
+    may_be_shard: bool
+
+
+class Found(NamedTuple):
+    #: The folder that the URL names or begins with.
+    base: str
+    shards: list[File]
+    strays: list[Stray]
+
+
+def _head(file: File, size: int) -> bytes:
+    return store.read_ranges([(file.url, 0, min(file.size, size))], np.dtype(np.uint8)).tobytes()
+
+
+def _begins_as_parquet(file: File) -> bool:
+    return _head(file, 4) == b"PAR1"
+
+
+def _begins_as_json_lines(file: File) -> bool:
+    return bool(re.match(rb"(\xef\xbb\xbf)?\{.*\}\s*\n\{", _head(file, 2**16)))
+
+
+def is_parquet(file: File) -> bool:
+    if formats.stated(file.url) or not _BARE_NAME.search(file.url):
+        return formats.stated(file.url) is Format.PARQUET
+    return _begins_as_parquet(file)
+
+
+def ends_as(*kinds: Format, sidecars: bool = True) -> Choice:
+    return lambda f: formats.stated(f.url) in kinds and (sidecars or not _SIDECAR.search(f.url))
+
+
+#: A folder's shards are the files of the first of these choices that it has any of.
+TABLES = (
+    is_parquet,
+    ends_as(Format.DELIMITED, Format.JSON_LINES, sidecars=False),
+    ends_as(Format.JSON_LINES),
+    ends_as(Format.DELIMITED),
+)
+
+
+def find(
+    flag: str, url: str, choices: Sequence[Choice], skipped: Sequence[str], named: Sequence[str]
+) -> Found:
+    """Paths in `skipped` hold no shard, and those in `named` none that `choices` would not take."""
+    base, files, pattern = url, store.files_under(url), ""
+    if not files and (magic := re.search(r"[*?\[]", url)):
+        base, files = url[: magic.start()].rpartition("/")[0], store.files_matching(url)
+        pattern = url[len(base) :]
+    snapshots.refuse_table_formats(flag, base, files)
+    is_skipped, is_named = _under(skipped, base), _under(named, base)
+    files = [
+        file
+        for file in files
+        if not (is_skipped(file) or _MARKER.search(file.url, len(base)))
+        and ("/." in pattern or "/." not in file.url[len(base) :])
+    ]
+    files = _without_outputs(files)
+    plain = [file for file in files if not _UNDERSCORE.search(file.url, len(base))]
+    candidates = ((own, c) for own in (files if pattern else plain, files) for c in choices)
+    shards = next(filter(None, (list(filter(choice, own)) for own, choice in candidates)), None)
+    if not shards:
+        kinds = ".npy, .npz or Parquet" if choices is not TABLES else "Parquet, CSV or JSON Lines"
+        raise InputError(f"{flag} {url}: no {kinds} file is there. Check the path.")
+
+    chosen = {*shards}
+    rest = [file for file in files if file.size and file not in chosen and not is_named(file)]
+    likely = _likely_shards(rest, shards, flag)
+    if pattern:
+        shards += [file for file in rest if file in likely and not _FOREIGN.search(file.url)]
+    has_json = any(formats.stated(file.url) is Format.JSON_LINES for file in shards)
+    strays = [
+        Stray(file.url, f"{flag} {url}", file in likely)
+        for file in rest
+        if file in likely
+        or not _SIDECAR.search(file.url)
+        or (has_json and file.url.endswith(".json"))
+    ]
+    return Found(base, shards, strays)
+
+
+def _under(paths: Sequence[str], base: str) -> Choice:
+    """The output may be inside the input folder, or the input inside the output."""
+    inner = tuple(f"{path}/" for path in paths if not f"{base}/".startswith(f"{path}/"))
+    return lambda file: f"{file.url}/".startswith(inner)
+
+
+def _without_outputs(files: Sequence[File]) -> list[File]:
+    """Without the files of kinsplit's outputs and vaults, unless there is nothing else to read."""
+
+    def is_output(folder: str) -> bool:
+        return bool(store.stat(f"{folder}/_CLAIM"))
+
+    def is_vault(folder: str) -> bool:
+        return b'"command": "vault"' in (store.read_if_present(f"{folder}/_SUCCESS") or b"")
+
+    kept = list(files)
+    for pattern, is_kinsplits in ((_IN_OUTPUT, is_output), (_IN_VAULT, is_vault)):
+        roots = {file: found[1] for file in kept if (found := pattern.fullmatch(file.url))}
+        folders = sorted({*roots.values()})
+        verdicts = dict(zip(folders, store.in_threads(is_kinsplits, folders), strict=True))
+        kept = [file for file in kept if not (file in roots and verdicts[roots[file]])]
+    has_data = any(formats.stated(file.url) or _BARE_NAME.search(file.url) for file in kept)
+    return kept if has_data else list(files)
+
+
+def _likely_shards(rest: Sequence[File], shards: Sequence[File], flag: str) -> set[File]:
+    """Those of the other files that may hold more rows of the same input."""
+    kinds = {formats.of(file.url) for file in shards}
+    if kinds & {Format.NPY, Format.NPZ}:
+        # Each metadata shard must have its matrix, so `--embeddings` cannot lose one unseen.
+        rivals = kinds if flag == "--embeddings" else (Format.NPY, Format.NPZ)
+        return set(filter(ends_as(*rivals), rest))
+    stems, endings = zip(*(_stem_and_ending(file.url) for file in shards), strict=True)
+    taken, series, usual = {*stems}, {_unnumbered(stem) for stem in stems}, {*endings}
+
+    def is_table(file: File) -> bool:
+        if not ends_as(Format.PARQUET, Format.DELIMITED, Format.JSON_LINES)(file):
+            return bool(_FOREIGN.search(file.url))
+        stem, ending = _stem_and_ending(file.url)
+        is_next = stem not in taken and _unnumbered(stem) in series
+        return ending not in (".json", ".txt") or ending in usual or is_next
+
+    bare = [file for file in rest if "." not in file.url.rpartition("/")[2]][:_MOST_SNIFFED]
+    jsons = [file for file in rest if file.url.lower().endswith(".json")]
+    jsons = sorted(jsons, key=lambda file: (-file.size, file.url))[:_MOST_SNIFFED]
+    sniffed = zip(
+        bare + jsons,
+        store.in_threads(_begins_as_parquet, bare) + store.in_threads(_begins_as_json_lines, jsons),
+        strict=True,
+    )
+    return {*filter(is_table, rest), *(file for file, is_shard in sniffed if is_shard)}
+
+
+def _stem_and_ending(url: str) -> tuple[str, str]:
+    stem = formats.stem(url)
+    return stem, url[len(stem) :].lower()
+
+
+def _unnumbered(stem: str) -> str:
+    folder, _, name = stem.rpartition("/")
+    return f"{folder}/{re.sub('[0-9]+', '0', name)}"
+
+
+def refuse_lost_shards(strays: Sequence[Stray]) -> None:
+    if not (lost := [stray for stray in strays if stray.may_be_shard]):
+        return
+    first = lost[0]
+    more = f", and so may {len(lost) - 1:,} more files" if len(lost) > 1 else ""
+    remedy = "If it does, name the shards with a glob that matches it too, such as FOLDER/**."
+    if _FOREIGN.search(first.url):
+        remedy = "If it does, save it as Parquet, CSV or JSON Lines."
+    raise InputError(
+        f"{first.what}: {first.url} may hold more rows{more}, but has another format than the "
+        f"shards, or a name that begins with _. {remedy} If not, move it, or name the shards with "
+        "a glob such as 'FOLDER/*.parquet', or in an @FILE."
+    )
