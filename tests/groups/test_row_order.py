@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from kinsplit import InputError
+from kinsplit.groups import row_order
 from tests import corpora
 
 SHARD_ROWS = 300
@@ -59,3 +60,18 @@ def test_shards_that_say_too_little_do_not_disagree(split, tmp_path):
     corpus = corpora.write(tmp_path, vectors, shards=4, label=label)
     order = split(corpus, label="label", missing="-1").report.inputs.row_order
     assert (order.shards, order.agreeing, order.disagreeing) == (4, 1, [])
+
+
+@pytest.mark.parametrize("likeness", [lambda rng: 0.3, lambda rng: 3 * rng.random(60) ** 6])
+def test_weak_or_uneven_agreement_in_many_shards_refuses_none(likeness):
+    """As in a scrape, where one site's pictures are all alike and another's are not."""
+    rng, found = np.random.default_rng(0), []
+    for shard in range(600):
+        site = rng.choice(60, 128, p=(weights := rng.random(60) ** 8) / weights.sum())
+        centres = corpora.unrelated(rng, 60) * np.reshape(likeness(rng), (-1, 1))
+        spectrum = np.fft.rfft(row_order._similarities(centres[site] + corpora.unrelated(rng, 128)))
+        if evidence := row_order._evidence(spectrum, site + 1, 1e-4 / 600, is_key=True):
+            found.append(row_order._Evidence(shard, 0, *evidence))
+    agreeing, disagreeing = row_order._judged(found)
+    assert 0 < len(agreeing) < len(found)
+    assert not disagreeing

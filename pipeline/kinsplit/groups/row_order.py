@@ -30,8 +30,11 @@ _WINDOW_ROWS, _ALL_WINDOWS_ROWS = (128, 1024), 3072
 _LEAST_ROWS, _LEAST_PAIRS, _LEAST_CHANGES = 32, 8, 16
 #: The chance that values which say nothing of the vectors agree in any shard.
 _FALSE_AGREEMENT = 1e-4
-#: A shard disagrees if its effect, plus so many standard errors, is below this part of the usual.
-_ERRORS, _WEAKEST_EFFECT = 3, 0.5
+#: A shard disagrees if its effect, plus so many standard errors, is below this part of the usual
+#: one, and below the least effects of all but this share of the agreeing shards.
+_ERRORS, _WEAKEST_EFFECT, _WEAKEST_SHARE = 3, 0.5, 0.05
+#: A key disagrees only with about so many values. One alone may be a placeholder.
+_LEAST_KEY_FREEDOM = 4
 _NAMED_SHARDS = 10
 #: The standard normal's 90th percentile.
 _Z_90 = 1.2816
@@ -45,7 +48,8 @@ class _Evidence(NamedTuple):
     #: How much more similar equal values' vectors are, in standard deviations, and its error.
     effect: float
     error: float
-    is_significant: bool
+    #: The least effect that chance leaves, however many shards are tried. Above zero, it agrees.
+    least_effect: float
     #: Whether the values change often, and yet fit no better than many of their shifts.
     is_like_a_shift: bool
 
@@ -64,20 +68,34 @@ def check(
         for n, windows in _windows(corpus).items()
     ]
     found: list[_Evidence] = exchange.flatten(stage.map("weigh", _weigh, jobs * bool(signals)))
-    agreeing = {evidence.shard for evidence in found if evidence.is_significant}
-    usual = {
-        signal: np.median([e.effect for e in found if e.is_significant and e.signal == signal])
-        for signal in {evidence.signal for evidence in found if evidence.is_significant}
-    }
-    disagreeing = {
-        shard
-        for shard, signal, effect, error, _, is_like_a_shift in found
-        if is_like_a_shift
-        and signal in usual
-        and effect + _ERRORS * error < _WEAKEST_EFFECT * usual[signal]
-    }
-    names = [corpus.shards[shard].name for shard in sorted(disagreeing - agreeing)]
+    agreeing, disagreeing = _judged(found)
+    names = [corpus.shards[shard].name for shard in sorted(disagreeing)]
     return RowOrder(shards=len(corpus.shards), agreeing=len(agreeing), disagreeing=names)
+
+
+def _judged(found: Sequence[_Evidence]) -> tuple[set[int], set[int]]:
+    """The shards that agree, and those that disagree.
+
+    Where effects vary down to nothing, as in a scrape, some shards have none although they are
+    right. So a shard disagrees only if it is clearly below even the weakest that agree.
+    """
+    significant = [evidence for evidence in found if evidence.least_effect > 0]
+    limits = {}
+    for signal in {evidence.signal for evidence in significant}:
+        effects, least = zip(
+            *((e.effect, e.least_effect) for e in significant if e.signal == signal), strict=True
+        )
+        limits[signal] = min(
+            _WEAKEST_EFFECT * np.median(effects), np.quantile(least, _WEAKEST_SHARE)
+        )
+    agreeing = {evidence.shard for evidence in significant}
+    disagreeing = {
+        evidence.shard
+        for evidence in found
+        if evidence.is_like_a_shift
+        and evidence.effect + _ERRORS * evidence.error < limits.get(evidence.signal, -np.inf)
+    }
+    return agreeing, disagreeing - agreeing
 
 
 def refuse_disagreement(corpus: Corpus, order: RowOrder) -> None:
@@ -137,7 +155,8 @@ def _weigh(
     for shard, start, stop in windows:
         spectrum = fft.rfft(_similarities(vectors.read(start, stop)))
         for signal, values in enumerate([*signals, *by_key]):
-            if evidence := _evidence(spectrum, values[start:stop], chance):
+            is_key = signal >= len(signals)
+            if evidence := _evidence(spectrum, values[start:stop], chance, is_key=is_key):
                 found.append(_Evidence(shard, signal, *evidence))
     return found
 
@@ -161,8 +180,8 @@ def _similarities(stored: Array) -> Singles:
 
 
 def _evidence(
-    spectrum: Array, values: Array, chance: float
-) -> tuple[float, float, bool, bool] | None:
+    spectrum: Array, values: Array, chance: float, *, is_key: bool
+) -> tuple[float, float, float, bool] | None:
     """The last fields of `_Evidence`. A value of zero is none."""
     rows, counts = len(values), np.unique(values[values != 0], return_counts=True)[1].astype(float)
     if np.sum(counts * (counts - 1) / 2) < _LEAST_PAIRS:
@@ -181,7 +200,8 @@ def _evidence(
     pairs = counts * (counts - 1)
     freedom = max(1, pairs.sum() ** 2 / np.sum(pairs**2) - 1)
     median, tenth, rare = chdtri(freedom, [0.5, 0.1, chance])
-    is_significant = sums[0] - middle > deviation * _Z_90 * (rare - median) / (tenth - median)
+    effect, error = float((sums[0] - middle) / parted), float(deviation / parted)
+    least_effect = effect - error * _Z_90 * float((rare - median) / (tenth - median))
     is_varied = np.sum(values[1:] != values[:-1]) >= _LEAST_CHANGES
-    effect, error = (sums[0] - middle) / parted, deviation / parted
-    return float(effect), float(error), bool(is_significant), bool(is_varied and sums[0] < highest)
+    is_varied &= not is_key or freedom >= _LEAST_KEY_FREEDOM
+    return effect, error, least_effect, bool(is_varied and sums[0] < highest)
