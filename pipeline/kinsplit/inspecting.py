@@ -13,7 +13,7 @@ from kinsplit.attempts import Command
 from kinsplit.auditing import stages as auditing
 from kinsplit.calibration import stages as calibration
 from kinsplit.driver import perform
-from kinsplit.errors import KinsplitError
+from kinsplit.errors import KinsplitError, SettingsError
 from kinsplit.inspection_reports import AuditReport, CalibrationReport
 from kinsplit.inspections import Audit, Calibration, Inspection
 from kinsplit.outcome import recorded
@@ -37,8 +37,17 @@ def audit(job: Audit, client: Client | None, tuning: Tuning = _DEFAULT_TUNING) -
                 job.splits, Reading(storage_option=job.storage_option, patience=job.patience)
             )
             job, origin = job.model_copy(update={"splits": f"{made.url}/manifest"}), made.report
+            _check_private(job, origin.settings["vault"])
     command = Command(partial(auditing.produce, is_kept=bool(job.output), origin=origin))
     return cast("AuditReport", _inspect(command, job, client, tuning))
+
+
+def _check_private(job: Audit, vault: str | None) -> None:
+    if vault and job.output and not f"{store.absolute(job.output)}/".startswith(f"{vault}/"):
+        raise SettingsError(
+            "The audit's files would show the labels and places that the split's vault hides. "
+            f"Name an --output within {vault}, or leave it out."
+        )
 
 
 def settings_of(output: Path, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,10 +56,6 @@ def settings_of(output: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     finished = Finished(output, reading)
     names = [name for name, own in Audit.names().items() if Audit.describe(own)["changes_answer"]]
     stated = finished.stated(*names)
-    if finished.report.settings["vault"] and not given.get("label"):
-        # The audit's report and its leaking rows would show the labels that the vault hides.
-        hidden = ("label", "label_type", "keep_na_labels", "stratify_by", "image_column")
-        stated = {name: value for name, value in stated.items() if name not in hidden}
     if given.get("id"):
         stated.pop("positional_ids", None)
     return stated | {"splits": finished.url, **given}

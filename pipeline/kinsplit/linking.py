@@ -87,6 +87,8 @@ class Linker:
         self.key = digest(shards, made, job.id, job.positional_ids, job.label, job.class_columns)
         self.key = digest(self.key, job.time, job.time_format, job.group_by, job.exact_keys)
         stored = self.planned.previous.state.key_forms if self.planned.previous else []
+        # What was a cell of its own then may be an item of a list now.
+        stored = sorted({*stored, "exact"}) if "cell" in stored else stored
         self.alias_forms = [form for form in stored if form != self.corpus.recipe.key_form]
         self.key = digest(self.key, self.alias_forms, job.keep_na_labels, job.trust_times)
         self.key = digest(self.key, job.label_type, job.conditions, job.more_columns)

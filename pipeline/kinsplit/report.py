@@ -206,6 +206,8 @@ class Continuation(Section):
     #: Rows that no earlier run has seen, and rows of earlier runs that the corpus now lacks.
     new_rows: int
     absent_rows: int
+    #: Whether some run of the chain remembered key values only as they were written.
+    has_exact_values: bool = False
     #: Rows for which no earlier search or seal held.
     fresh_rows: int
     #: Rows that came after the draw and lie after the first cutoff, among `outside_window`.

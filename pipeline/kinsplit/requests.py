@@ -103,6 +103,12 @@ class Scoring(Opening):
     reuse_test: Annotated[
         bool, about("Scoring", "", "Score the test set past its budget, marked as biased.")
     ] = False
+    alike_classes: Annotated[
+        Literal["same", "different"] | None,
+        about(
+            "Scoring", "same|different", "What classes such as Cat and cat are, if there are any."
+        ),
+    ] = None
     encoding: Encoding = like(Job, "encoding")
     as_json: bool = like(Job, "as_json")
 

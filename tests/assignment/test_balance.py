@@ -126,7 +126,7 @@ def test_no_stratify_can_hold_out_whole_classes(split, tmp_path):
 
 
 def test_only_as_many_classes_leave_train_as_the_sets_need(split, tmp_path):
-    key = np.arange(120) // 10
+    key = np.repeat(np.arange(12), [5] * 10 + [15] * 2)
     corpus = corpora.write(tmp_path, key=key, label=np.minimum(key, 10))
     result = split(corpus, group_by="key", label="label").check()
     assert result.report.balance["label"].missing["train"] == 1

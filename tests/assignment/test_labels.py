@@ -72,7 +72,10 @@ def test_multi_hot_lists_split_as_lists_of_their_places_do(split, tmp_path):
     flags = np.random.default_rng(0).random((600, 6)) < np.geomspace(0.5, 0.03, 6)
     columns = {kind.__name__: flags.astype(kind).tolist() for kind in (int, bool, float)}
     corpus = corpora.write(tmp_path, places=[np.flatnonzero(row) for row in flags], **columns)
-    lines = (f"{n},{row}\n" for n, row in enumerate(flags.astype(int)))
+    printed = [str(row) for row in flags.astype(int)]
+    blank = np.flatnonzero(~flags.any(axis=1))
+    printed[blank[0]], printed[blank[1]] = "[]", str(np.full(6, -1))
+    lines = (f"{n},{row}\n" for n, row in enumerate([*printed, "None"]))
     (path := tmp_path / "rows.csv").write_text("id,int\n" + "".join(lines))
     blocks = Tuning(block_rows=250)
     expected = split(corpus, blocks, label="places")
@@ -82,7 +85,8 @@ def test_multi_hot_lists_split_as_lists_of_their_places_do(split, tmp_path):
         assert result["split"].tolist() == expected["split"].tolist()
     assert kinsplit.stats(result.output).classes == kinsplit.stats(expected.output).classes
     as_text = split(corpus, blocks, metadata=path, label="int").report
-    assert (as_text.inputs.multi_hot, as_text.sizes) == (["int"], expected.report.sizes)
+    assert (as_text.inputs.multi_hot, as_text.inputs.na_labels) == (["int"], 1)
+    assert as_text.sizes["test"] == expected.report.sizes["test"]
 
 
 def test_a_block_of_labels_that_look_like_flags_is_read_again(split, tmp_path):
@@ -102,8 +106,9 @@ def test_words_for_no_value_are_no_labels_and_still_tie(split, tmp_path):
     assert result.manifest["label"].to_pylist() == [None] * 12 + cells[12:]
     assert (result.report.inputs.na_labels, result.report.groups.rows_in_groups) == (12, 12)
     assert "--keep-na-labels" in result.warnings["na_labels"]
-    listed = split(corpus, metadata=path, label="l", derive="l=string_split(label, '|')")
-    assert listed.manifest["label"].null_count == 12
+    for expression in ("string_split(label, '|')", "lower(label)", "label = 'cat'"):
+        derived = split(corpus, metadata=path, label="l", derive=f"l={expression}")
+        assert derived.manifest["label"].null_count == derived.report.inputs.na_labels == 12
     for settings in ({"metadata": path, "keep_na_labels": True}, {}):
         assert split(corpus, label="label", **settings)["label"].tolist() == cells
 
@@ -235,3 +240,10 @@ def test_a_minimum_does_not_draw_a_window_over_a_class_that_would_train(split, t
     sizes = {"test_size": 20, "validation_size": 20}
     result = split(corpus, label="label", time="taken", min_per_class=4, **sizes)
     assert result.rows("train")[labels].all()
+
+
+def test_one_large_class_in_one_group_does_not_make_the_label_the_group(split, tmp_path):
+    key = np.maximum(np.arange(1000) - 959, 0)
+    corpus = corpora.write(tmp_path, key=key, label=(key + 1) // 2)
+    result = split(corpus, label="label", group_by="key", test_size=15, validation_size=0)
+    assert set(result["label"][result.rows("train")]) == set(range(21))

@@ -16,6 +16,7 @@ SETS = np.where(ROW < 400, "train", "test")
 
 def test_a_twentieth_of_a_set_may_have_no_signal(client, tmp_path):
     columns = {f"k{n}": pa.array(ROW, mask=500 - n <= ROW) for n in (5, 6)}
+    columns["only_test"] = pa.array(ROW, mask=ROW < 400)
     corpus = corpora.write(tmp_path, set=SETS, leaky=pa.array(ROW % 400, mask=ROW > 400), **columns)
     report = audit(client, corpus, group_by="k5")
     assert (report.passed, report.coverage["test"].unchecked) == (True, 5)
@@ -23,6 +24,8 @@ def test_a_twentieth_of_a_set_may_have_no_signal(client, tmp_path):
     with pytest.raises(InputError, match=r"of the 100 test rows, 6 have no.*share 0\.07"):
         audit(client, corpus, group_by="k6")
     assert audit(client, corpus, group_by="k6", max_unchecked_share=0.07).passed
+    with pytest.raises(InputError, match="of the 400 train rows, 400 have no"):
+        audit(client, corpus, group_by="only_test")
     assert audit(client, corpus, group_by="leaky").leaks["test"].rows == 1
 
 

@@ -45,7 +45,9 @@ def test_random_labels_confirm_nothing_and_refuse_nothing(split, tmp_path):
     # One direction decides the similarities, so that chance agreement has its longest tail.
     vectors = by_value(rng, rng.integers(2, size=6000))
     corpus = corpora.write(tmp_path, vectors, shards=100, label=rng.integers(2, size=6000))
-    report = split(corpus, label="label").report
+    result = split(corpus, label="label")
+    report = result.report
+    assert "leaks, if the vectors are in" in (result.output / "report.html").read_text()
     assert (report.inputs.row_order.agreeing, report.inputs.row_order.disagreeing) == (0, [])
     assert "the pairing could not be confirmed" in report.guarantee.statement
 

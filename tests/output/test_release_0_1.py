@@ -52,6 +52,7 @@ def test_its_vault_is_scored_within_its_ledgers_budget_and_continued(split, corp
         return kinsplit.score(output, path, split="test", vault=vault, ledger=ledger, **more)
 
     new = split(corpus, previous=output, vault=vault, **MESSY).check()
+    assert "shows the places" in new.warnings["published_labels"]
     for own in (output, new.output):
         again = score(own, "a", cluster_by="album", metadata=corpus.settings["metadata"])
         assert (again.accuracy, again.rows, again.ledger.is_repeat) == (0.5, 56, True)
@@ -67,6 +68,14 @@ def test_values_that_it_remembered_stay_remembered(split, tmp_path, key):
         corpus = corpora.visits(tmp_path / str(step), ids)
         result = split(corpus, previous=previous, test_size=90, **settings)
         previous = result.output
+    assert result.rows("test")[100:].sum() == 10
+    assert "known only as they were spelled" in result.report.guarantee.statement
+
+
+def test_a_value_that_it_remembered_is_known_within_a_list(split, tmp_path):
+    corpus = corpora.visits(tmp_path, [*range(100), *range(1100, 1200)])
+    settings = {"group_by": "patient", "derive": "patient=[patient]", "validation_size": 0}
+    result = split(corpus, previous=STORED / "continued", test_size=90, **settings)
     assert result.rows("test")[100:].sum() == 10
 
 

@@ -252,11 +252,42 @@ def test_the_scratch_lies_with_the_vault(split, by_class, tmp_path):
     ).links
 
 
-def test_an_audit_shows_hidden_labels_only_if_asked(split, client, by_class, tmp_path):
+def test_an_audit_is_kept_only_within_the_vault(split, client, by_class, tmp_path):
     made = split(by_class, label="label", vault=tmp_path / "vault")
-    assert not kinsplit.audit(made.output, client=client).balance
-    asked = kinsplit.audit(made.output, client=client, label="label")
-    assert "published_labels" in [warning.code for warning in asked.warnings]
+    with pytest.raises(SettingsError, match="Name an --output within"):
+        kinsplit.audit(made.output, client=client, output=tmp_path / "audit")
+    assert kinsplit.audit(made.output, client=client, output=tmp_path / "vault/audit").passed
+
+
+def test_rolling_forward_draws_no_row_whose_label_was_shown(split, tmp_path):
+    label, row = np.random.default_rng(0).integers(2, size=400), np.arange(400)
+    settings = {"label": "label", "time": "taken", "vault": tmp_path / "vault"}
+    settings |= {"test_size": 30, "validation_size": 30}
+    runs = []
+    for number, rows in enumerate((300, 400, 400)):
+        columns = {"label": label[:rows], "taken": corpora.START + row[:rows] * corpora.DAY}
+        chain = {"previous": runs[-1].output, "roll_forward": number == 2} if runs else {}
+        runs.append(split(corpora.write(tmp_path / str(number), **columns), **settings, **chain))
+    tested = runs[2].rows("test")
+    assert row[tested].min() >= 300
+    assert (
+        runs[1].manifest.filter(tested).select(["label", "row"]).to_pandas().isna().all(axis=None)
+    )
+
+
+def test_a_path_with_the_label_is_neither_id_nor_exported(split, by_class, tmp_path):
+    settings = {"label": "kind", "vault": tmp_path / "vault", "group_by": "site"}
+    settings["derive"] = ["kind=['lynx', 'boar'][label + 1]", "site=key // 50"]
+    names = np.array(["lynx/", "boar/"])[by_class.column("label")]
+    columns = by_class.table.to_pydict() | {
+        "file": np.char.add(names, by_class.column("id").astype(str))
+    }
+    corpus = corpora.write(tmp_path / "named", **columns)
+    with pytest.raises(InputError, match="The ids tell the label"):
+        split(corpus, **settings, id="file", max_group_rows=200)
+    made = split(corpus, **settings)
+    with pytest.raises(SettingsError, match="--columns file has the label in its text"):
+        kinsplit.export(made.output, tmp_path / "csv", columns=["path", "file"])
 
 
 def test_the_final_check_sees_a_label_that_is_shown(split, tmp_path, monkeypatch):

@@ -75,6 +75,11 @@ def test_a_far_future_does_not_depend_on_when_the_shards_were_written():
     assert undated(times, days("2200-01-01")[0]).sum() == 3
 
 
+def test_the_last_moment_of_all_is_undated_east_of_utc_too(read, saved):
+    path = saved("id,t\n1,2024-01-02\n2,2024-01-03\n3,9999-12-31 23:59:59Z\n")
+    assert read(path, time="t", time_zone="Asia/Tokyo")["time"][2] is None
+
+
 def test_the_present_is_when_the_shards_were_written(split, tmp_path):
     taken = [date(2027, 12, 1) + timedelta(n // 6) for n in range(600)]
     taken += [date(2000, 1, 1)] * 30 + [date(2029, 1, 5)] * 2

@@ -220,6 +220,9 @@ def test_no_file_that_may_be_a_shard_is_passed_over_in_silence(split, corpus):
     (folder / "part-1_stats.json").write_text("{}")
     assert "skipped_files" not in split(corpus).check().warnings
     (folder / "more.pqt").write_bytes((folder / "part-0.parquet").read_bytes())
+    with pytest.raises(InputError, match=r"more\.pqt may hold more rows"):
+        split(corpus)
+    (folder / "more.pqt").write_text("?")
     for dry_run in (True, False):
         assert "more.pqt" in split(corpus, dry_run=dry_run).warnings["skipped_files"]
 

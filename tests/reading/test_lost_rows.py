@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import kinsplit
 from kinsplit import InputError, Job
 from kinsplit.reading import delimited, text
 from kinsplit.reading.folders import refuse_lost_shards
@@ -35,6 +36,22 @@ def test_two_stray_quotes_are_refused(saved, separator, column, last):
         rows_in(path)
 
 
+@pytest.mark.parametrize("last", [11, 70])
+@pytest.mark.parametrize(
+    ("header", "line"),
+    [
+        ("id,caption", "{n},{text}"),
+        ("id,caption", "https://a.org/{path},{text}"),
+        ("caption,id,note", "{text},{n},"),
+    ],
+)
+def test_so_they_are_after_a_cut_caption_and_beside_urls_or_empty_cells(saved, header, line, last):
+    captions = {10: '"Hello, wor', last: 'a 12"'}
+    rows = (line.format(n=n, path="a-" * n, text=captions.get(n, "a photo")) for n in range(100))
+    with pytest.raises(InputError, match="stray quote before 'Hello, wor"):
+        rows_in(saved("\n".join([header, *rows])))
+
+
 @pytest.mark.parametrize("more", range(3))
 def test_captions_with_line_breaks_and_commas_are_read_whole(saved, more):
     rng, file = np.random.default_rng(0), io.StringIO()
@@ -58,6 +75,13 @@ def test_a_file_without_a_header_is_refused(saved, line):
     assert rows_in(saved(f"{header}\n{rows}"), ()) == 50
 
 
+def test_free_text_hides_no_missing_header_and_words_alone_fake_none(saved):
+    with pytest.raises(InputError, match="seems to have no header"):
+        rows_in(saved("1,A well-fed dog\n2,A cat\n3,An eel\n"), ())
+    rows = "".join(f"{'x' * n},{'cat' if n % 2 else 'dog'}\n" for n in range(1, 41))
+    assert rows_in(saved(f"name,label\n{rows}"), ()) == 40
+
+
 def test_rows_above_the_header_are_refused_and_titles_are_not(saved):
     table = "id,label\n" + "".join(f"{n},cat\n" for n in range(2, 9))
     with pytest.raises(InputError, match="'0,dog' looks like a row, but is above the header"):
@@ -76,7 +100,7 @@ def put(path):
     if ".json" in path.name:
         path.write_text('{"id": 1}\n{"id": 2}\n')
     elif path.suffix in (".csv", ".txt"):
-        path.write_text("id\n1\n")
+        path.write_text("id,label\n1,cat\n")
     else:
         pq.write_table(pa.table({"id": [1]}), path)
     return path
@@ -84,7 +108,7 @@ def put(path):
 
 @pytest.mark.parametrize(
     "name",
-    ["_DSC.parquet", "_background/a.parquet", "b.csv", "b.jsonl", "b.json", "part-1.txt", "more"],
+    ["_DSC.parquet", "_background/a.parquet", "b.csv", "b.jsonl", "b.json", "val.txt", "b.snappy"],
 )
 def test_a_folder_refuses_what_may_be_a_shard_and_a_glob_reads_it(tmp_path, name):
     put(tmp_path / "part-0.parquet"), put(tmp_path / name)
@@ -112,8 +136,9 @@ def test_a_reference_loses_no_matrix(tmp_path):
 def test_markers_and_sidecars_are_no_shards(tmp_path):
     names = ["_SUCCESS", "_metadata", "_committed_1", "_temporary/0/part-1.parquet", "~$a.csv"]
     names += [".a.parquet.crc", "._a.parquet", "__MACOSX/a.parquet", ".cache/a.parquet"]
-    for name in ("a.parquet", "README.txt", "a.tar", *names):
+    for name in ("a.parquet", "a.tar", "a.parquet.tmp", *names):
         put(tmp_path / name)
+    (tmp_path / "README.txt").write_text("Photos, all ours.\nEnjoy, and cite us.\n")
     (tmp_path / "a_stats.json").write_text('{\n  "count": 1\n}\n')
     assert listed(tmp_path) == listed(tmp_path / "**") == ["a.parquet"]
     assert listed(tmp_path / "**/.*/*.parquet") == [".cache/a.parquet"]
@@ -122,6 +147,8 @@ def test_markers_and_sidecars_are_no_shards(tmp_path):
 def test_outputs_vaults_and_scratch_in_an_input_folder_are_no_shards(split, tmp_path):
     corpus = corpora.write(tmp_path, label=np.arange(99) % 2)
     made = split(corpus, label="label", vault=tmp_path / "vault", keep_work=True)
+    for kind in ("csv", "huggingface"):
+        kinsplit.export(made.output, tmp_path / "metadata" / kind, format=kind)
     for folder in (made.output, tmp_path / "vault"):
         shutil.move(folder, tmp_path / "metadata")
     put(tmp_path / "metadata/links/a.parquet")

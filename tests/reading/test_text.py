@@ -218,3 +218,8 @@ def test_a_dry_run_estimates_the_rows_of_a_large_file(saved, tmp_path, monkeypat
 def test_two_stray_quotes_around_an_empty_line_join_no_rows(read, saved):
     path = saved('id\tc\tl\na\t"big\tx\n\nb\tcat\ty\nc\t15"\tz\n', "t.tsv")
     assert read(path, label="l") == {"id": ["a", "b", "c"], "label": ["x", "y", "z"]}
+
+
+def test_the_headers_separator_counts_whatever_the_text_below_holds(read, saved):
+    table = "\n".join(f"| {n} | b | c |" for n in range(40))
+    assert read(saved(f'id,text\n1,"{table}"\n2,"{table}"\n'))["id"] == ["1", "2"]

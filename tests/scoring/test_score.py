@@ -136,3 +136,14 @@ def test_the_commands(split, corpus, table, guesses):
     text = commands.kinsplit(*flags, *second, "--reuse-test", "--against", first[1]).stdout
     assert all(word in text for word in ("BIASED", "Baseline", "Against", "binomial"))
     assert json.loads(commands.kinsplit("size", "--json").stdout)["effective_rows"] == 3458
+
+
+def test_classes_that_differ_only_in_spelling_need_a_choice(split, table, tmp_path):
+    truth = np.array(["cat", "dog"])[np.arange(300) % 2]
+    label = np.where(np.arange(300) % 3, truth, np.char.title(truth))
+    made = split(corpora.write(tmp_path, label=label), label="label")
+    with pytest.raises(SettingsError, match="--alike-classes same or"):
+        kinsplit.score(made.output, table(prediction=truth))
+    for choice, accuracy in (("same", 1), ("different", 2 / 3)):
+        found = kinsplit.score(made.output, table(prediction=truth), alike_classes=choice)
+        assert found.accuracy == pytest.approx(accuracy)

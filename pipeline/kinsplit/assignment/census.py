@@ -27,8 +27,8 @@ _CLASS = np.dtype(
 )
 #: The lots of groups that train anyway, and of rows that cannot.
 _SAFE, _UNUSABLE = 2.0, -1.0
-#: The label is the group if the classes that live in one group have this share of its rows.
-_SINGLE_GROUP_SHARE = 0.9
+#: The label is the group if this share of its classes live in one, and have this share of its rows.
+_SINGLE_GROUP_SHARE = 0.75
 
 
 class Shares(NamedTuple):
@@ -64,9 +64,11 @@ class Census(NamedTuple):
         return Shares(own["hash"], own["column"], own["rows"] / self.labelled_rows, self.lists)
 
     def are_groups(self, column: int) -> bool:
-        """Whether next to no class could be both trained on and held out."""
+        """Whether few of the classes could be both trained on and held out."""
         own = self.classes[self.classes["column"] == column]
-        return bool(own["rows"][~own["is_spread"]].sum() >= _SINGLE_GROUP_SHARE * own["rows"].sum())
+        is_single = ~own["is_spread"]
+        shares = (is_single.mean(), own["rows"][is_single].sum() / own["rows"].sum())
+        return bool(min(shares) >= _SINGLE_GROUP_SHARE)
 
     def anchors(self, column: int) -> Ints:
         """A random group of each class that has no rows in a group that trains anyway."""

@@ -60,7 +60,9 @@ def empty(job: Job, name: str, grouping: Grouping, limit: int, counts: Census) -
     else:
         cause = f"{counts.eligible_groups:,} of them may be held out"
         remedies += ["raise --threshold"] * (job.has_vectors and largest > 1)
-        remedies += ["use a finer --group-by"] * bool(job.group_by and largest > 1)
+        remedies += ["use a finer --group-by, where a list ties by each of its values"] * bool(
+            job.group_by and largest > 1
+        )
         remedies += [f"raise --max-group-rows from {limit:,}"] * (groups > 2 and largest > limit)
         remedies += ["pass --validation-size 0"] * (name == "validation") or ["add rows"]
     advice = ", or ".join(remedies)

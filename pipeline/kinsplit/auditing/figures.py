@@ -67,9 +67,9 @@ def _lack(job: Audit) -> str:
 
 
 def refuse_unchecked(job: Audit, given: Given, judged: Judged) -> None:
-    """For an audit that would pass. Train's unknown ids count too: what leaks to them is unseen."""
+    """For an audit that would pass. Train counts too: what leaks to its blind rows is unseen."""
     for name, unknown in reversed(list(zip(SPLITS, given.unknown_ids, strict=False))):
-        unchecked = _unchecked(job, judged, name) if name in _HELD_OUT and given.rows[name] else 0
+        unchecked = _unchecked(job, judged, name) if given.rows[name] else 0
         if unknown + unchecked <= job.max_unchecked_share * (rows := unknown + given.rows[name]):
             continue
         causes = {"an id that the corpus lacks": unknown, _lack(job): unchecked}
@@ -84,7 +84,12 @@ def refuse_unchecked(job: Audit, given: Given, judged: Judged) -> None:
 
 
 def verdict(
-    job: Audit, inputs: Inputs, given: Given, judged: Judged, found: dict[str, Leaks]
+    job: Audit,
+    inputs: Inputs,
+    given: Given,
+    judged: Judged,
+    found: dict[str, Leaks],
+    origin: Report | None,
 ) -> str:
     claims = []
     for name, own in reversed(found.items()):
@@ -121,7 +126,14 @@ def verdict(
     ]
     if job.pairs:
         checked.append(f"{sum(pairs.ties for pairs in inputs.pairs):,} known pairs")
-    claims.append(f"Checked: {', '.join([*checked, 'time'] if job.time else checked)}.")
+    if job.time:
+        dated = held.rows - sum(judged.counts[f"{name} undated"] for name in found)
+        checked.append(f"time in {dated:,} of {held.rows:,} held-out rows")
+    claims.append(f"Checked: {', '.join(checked)}.")
+    if given.unlisted_rows:
+        claims.append(f"{given.unlisted_rows:,} rows are not in --splits, and count as in no set.")
+    if origin and origin.folds:
+        claims.append("The folds were not checked against each other.")
     claims += coverage.about_row_order(inputs)
     if job.max_leaked_share and any(own.rows for own in found.values()):
         within = "within" if is_within(job, found) else "above"

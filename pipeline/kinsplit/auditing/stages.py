@@ -106,7 +106,7 @@ class _Auditor:
             passed=passed,
             coverage=judged.coverage,
             unknown_ids=dict(zip(SPLITS, sets.unknown_ids, strict=False)),
-            verdict=figures.verdict(job, common["inputs"], sets, judged, leaks),
+            verdict=figures.verdict(job, common["inputs"], sets, judged, leaks, self.origin),
             seal="sample" if is_sample else "exact" if scrutiny else "none",
             leaks=leaks,
             sizes=figures.sizes(job, sets, judged),

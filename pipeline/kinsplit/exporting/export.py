@@ -3,17 +3,20 @@
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from kinsplit.answers import Exported
 from kinsplit.assignment.rules import EXCLUDED, SPLITS
 from kinsplit.errors import OutputTakenError, SettingsError
 from kinsplit.exporting import keys, tables
 from kinsplit.names import folded, matching
-from kinsplit.reading import expressions, formats
+from kinsplit.output import telling_ids
+from kinsplit.reading import expressions, formats, values
 from kinsplit.requests import Exporting
 from kinsplit.runtime import access, store
 from kinsplit.using import finished as outputs
@@ -41,6 +44,7 @@ def export(finished: Finished, destination: outputs.Path, settings: Exporting) -
         parent = Path(url).parent if is_local else Path(tempfile.gettempdir())
         parent.mkdir(parents=True, exist_ok=True)
         sets = Sets(finished, settings, made, wanted)
+        _check_not_telling(finished, sets, wanted)
         with tempfile.TemporaryDirectory(prefix=".kinsplit-", dir=parent) as temporary:
             own = Path(temporary, Path(url).name)
             rows = _write(own, finished, settings, sets)
@@ -66,6 +70,24 @@ def _check_hidden(settings: Mapping[str, Any], wanted: Sequence[tuple[str, str]]
     for flag, name in wanted if settings["vault"] else ():
         if origins(name, settings["derive"]) & origins(settings["label"], settings["derive"]):
             raise SettingsError(f"{flag} {name} would show the labels that the vault hides.")
+
+
+def _check_not_telling(finished: Finished, sets: Sets, wanted: Sequence[tuple[str, str]]) -> None:
+    """With a vault, no column may have the label in its text, as a path often does in train too."""
+    settings = finished.report.settings
+    if not (wanted and settings["vault"] and finished.label_kind == "class"):
+        return
+    names = [own.value for own in finished.report.balance[settings["label"]].classes[:2]]
+    for table in islice(filter(len, sets.batches("train")), 1):
+        labels = values.as_text(values.as_bytes(table["label"].combine_chunks()))
+        others = pc.if_else(pc.equal(labels, names[0]), names[-1], names[0])
+        for (flag, name), column in zip(wanted, table.columns[-len(wanted) :], strict=True):
+            is_text = values.is_text(column.type)
+            if is_text and telling_ids.by_name(column.combine_chunks(), labels, others).tells:
+                raise SettingsError(
+                    f"{flag} {name} has the label in its text, so it would show the labels that "
+                    "the vault hides."
+                )
 
 
 def _upload(files: dict[Path, str]) -> None:

@@ -34,6 +34,7 @@ def continuation(
         new_test_set=job.roll_forward and remembered.fingerprints.get("test") != old_test,
         new_rows=recalled.new_rows,
         absent_rows=exchange.count(recalled.absent),
+        has_exact_values=previous.state.key_forms != ["canonical"],
         fresh_rows=recalled.fresh_rows * job.has_vectors,
         late_rows=published.late_rows,
         changes=changes,
@@ -73,9 +74,17 @@ def scoring(
 
 
 def published_before(job: Job, previous: Previous | None) -> Iterator[Notice]:
-    if job.vault and previous and not previous.report.settings["vault"]:
+    if not (job.vault and previous):
+        return
+    has_vault = previous.report.settings["vault"]
+    if not has_vault or previous.report.format_version == 1:
+        shown = (
+            "has format 1, so it shows the places"
+            if has_vault
+            else "has no vault, so it shows the labels"
+        )
         yield Notice(
             code="published_labels",
-            message=f"{previous.output} has no vault, so it shows the labels of its test rows.",
+            message=f"{previous.output} {shown} of its test rows.",
             remedy="Keep it where the vault's readers alone can read it.",
         )

@@ -61,6 +61,6 @@ def about_row_order(inputs: Inputs) -> list[str]:
         return ["Vectors are paired with rows by position, and the pairing could not be confirmed."]
     against = f", and disagree in {len(order.disagreeing):,}" if order.disagreeing else ""
     return [
-        "Vectors are paired with rows by position: labels or keys agree with them in "
-        f"{order.agreeing:,} of {order.shards:,} shards{against}."
+        "Vectors are paired with rows by position: in a sample of each shard, labels or keys agree "
+        f"with them in {order.agreeing:,} of {order.shards:,} shards{against}."
     ]

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from kinsplit.arrays import Array, Mask
-from kinsplit.assignment.rules import REASONS, SPLITS, TEST, TRAIN, Assignment
+from kinsplit.assignment.rules import EXCLUDED, REASONS, SPLITS, TEST, TRAIN, Assignment
 from kinsplit.groups.members import Grouped, Members
 from kinsplit.output import weights
 from kinsplit.output.files import Staged, stage_file
@@ -89,9 +89,15 @@ def placed(assignment: Assignment, has_vault: bool, rows: Members) -> tuple[Arra
     """Each row's split, and whether its label is in the vault.
 
     Beside a piece of a giant, a row that pairs with a test row would give that one's label away.
+    With time, so would an excluded row that a later run can roll forward into the test set.
     """
-    is_hidden = (assignment.group_splits(rows) == TEST) | (rows.near == TEST) | (rows.fixed == TEST)
-    return assignment.judge(rows).split, is_hidden & has_vault
+    split, group_split = assignment.judge(rows).split, assignment.group_splits(rows)
+    is_hidden = (group_split == TEST) | (rows.near == TEST) | (rows.fixed == TEST)
+    if has_vault and assignment.timed:
+        may_be_late = (rows.time >= assignment.picks[0].window.start) | (rows.time == UNDATED)
+        is_open = (group_split == TRAIN) & ~assignment.trains(rows)
+        is_hidden |= (split == EXCLUDED) & may_be_late & is_open
+    return split, is_hidden & has_vault
 
 
 class Extras(NamedTuple):

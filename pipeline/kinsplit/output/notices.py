@@ -56,7 +56,7 @@ def notices(
     found += [*_references(job, report), *_history(report)]
     found += set_notices.about_sets(job, report, picks)
     for column, balance in report.balance.items():
-        found += _classes(job, column, balance)
+        found += _classes(job, column, balance, is_multi_hot=column in report.inputs.multi_hot)
     if count := report.excluded.get("bad_embedding"):
         found.append(
             Notice(
@@ -280,10 +280,17 @@ def _listed(count: int, examples: Sequence[str | None]) -> str:
     return f"{count:,}" + f" ({names}{', ...' * (count > 3)})" * bool(examples)
 
 
-def _classes(job: Job, column: str, balance: Balance) -> Iterator[Notice]:
+def _classes(job: Job, column: str, balance: Balance, *, is_multi_hot: bool) -> Iterator[Notice]:
     drawn = [name for name in _HELD_OUT if name in balance.missing and name not in job.fixed_sets]
     off = [name for name in drawn if balance.distance[name] > _MOST_CLASS_DISTANCE]
     names = {own.value for own in balance.classes if own.value}
+    if balance.kind == "list" and names == {"0", "1"} and not is_multi_hot:
+        yield Notice(
+            code="flag_lists",
+            message=f"The lists of {column!r} hold only 0 and 1. They differ in length, and so "
+            "are read as labels and not as multi-hot flags.",
+            remedy="If they are flags, give all one length.",
+        )
     # Weights make up for the shares that a minimum bends.
     if off and balance.stratified and not job.min_per_class:
         distances = " and ".join(f"{balance.distance[name]:.3f} in {name}" for name in off)

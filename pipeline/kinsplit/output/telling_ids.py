@@ -1,10 +1,11 @@
 """Refusing a vault whose labels could be read from the ids, which stay public.
 
 It tries what a reader would: look for the label in the id, or sort the ids and take a neighbour's
-label. One row stands for each group, since a test row's neighbours in its group are hidden too.
+label. For that one row stands for its group, whose other rows are hidden with it.
 """
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,27 +25,58 @@ _MOST_KAPPA, _LEAST_ERRORS, _LEAST_ROWS = 0.5, 5, 10
 _FIRST_WORDS, _LAST_WORDS = 8, 3
 
 
+class Guess(NamedTuple):
+    """In how many rows a way of guessing the label works, and in what share it would by chance."""
+
+    rows: int
+    right: int
+    chance: float
+
+    @property
+    def tells(self) -> bool:
+        gain, error = (
+            self.right / self.rows - self.chance,
+            np.sqrt(self.chance * (1 - self.chance) / self.rows),
+        )
+        is_clear = self.right >= _LEAST_ROWS and gain > _LEAST_ERRORS * error
+        return bool(is_clear and gain >= _MOST_KAPPA * (1 - self.chance))
+
+
 def check(stage: Stage, job: Job, blocks: Sequence[Grouped]) -> int:
     """Returns the rows that were tried."""
-    sample = stage.fold("sample", _sample, [(b, job.label_column) for b in blocks], _least_tags)
-    if (rows := len(sample)) < _LEAST_ROWS:
-        return rows
-    for right, chance in _guesses(sample):
-        gain = right - chance
-        is_clear = gain > _LEAST_ERRORS * np.sqrt(chance * (1 - chance) / rows)
-        if gain >= _MOST_KAPPA * (1 - chance) and is_clear and right * rows >= _LEAST_ROWS:
-            raise UnsplittableError(
-                f"The ids tell the label, so --vault would hide nothing: ids such as "
-                f"{sample['id'][0].as_py()[:60]!r} give {job.label!r} away in {right:.0%} of the "
-                f"groups, where chance would in {chance:.0%}. Add a column of random ids to the "
-                "corpus, and name it with --id. A hash of a name that can be guessed is not random."
-            )
-    return rows
+    rows, groups = (
+        stage.fold(
+            "sample", _sample, [(b, job.label_column, by_group) for b in blocks], _least_tags
+        )
+        for by_group in (False, True)
+    )
+    ids, names = (rows[name].combine_chunks() for name in ("id", "name"))
+    guesses = [
+        by_name(ids, names, pa.concat_arrays([names[1:], names[:1]])),
+        *_by_neighbour(groups),
+    ]
+    for guess in (guess for guess in guesses if guess.tells):
+        raise UnsplittableError(
+            f"The ids tell the label, so --vault would hide nothing: ids such as "
+            f"{ids[0].as_py()[:60]!r} give {job.label!r} away in {guess.right / guess.rows:.0%} of "
+            f"a sample, where chance would in {guess.chance:.0%}. Add a column of random ids to "
+            "the corpus, and name it with --id. A hash of a name that can be guessed is not random."
+        )
+    return len(rows)
 
 
-def _sample(block: Grouped, column: int) -> pa.Table:
+def by_name(texts: pa.Array, names: pa.Array, other_names: pa.Array) -> Guess:
+    """Looking for each row's label in its text. `other_names` show how often any label is there."""
+    right, by_chance = (
+        sql.evaluate("contains(lower(a), lower(b))", {"a": texts, "b": own}).true_count
+        for own in (names, other_names)
+    )
+    return Guess(len(texts), right, by_chance / len(texts))
+
+
+def _sample(block: Grouped, column: int, by_group: bool) -> pa.Table:
     rows, table = block.load(), block.source.files.load_values()
-    chosen = np.flatnonzero(rows.labelled & (rows.tag == rows.group))
+    chosen = np.flatnonzero(rows.labelled & ((rows.tag == rows.group) | (not by_group)))
     chosen = chosen[np.argsort(rows.tag[chosen])[:_SAMPLE_ROWS]]
     ids = values.as_bytes(table["id"].take(chosen).combine_chunks())
     names = table[f"class_{column}"].take(chosen).combine_chunks()
@@ -63,27 +95,22 @@ def _least_tags(parts: list[pa.Table]) -> pa.Table:
     return pa.concat_tables(parts).sort_by("tag")[:_SAMPLE_ROWS]
 
 
-def _guesses(sample: pa.Table) -> Iterator[tuple[float, float]]:
-    """For each way of guessing: the share of the rows in which it works, and would by chance."""
-    ids, names = sample["id"].combine_chunks(), sample["name"].combine_chunks()
-
-    def contained(name: pa.Array) -> float:
-        found = sql.evaluate("contains(lower(a), lower(b))", {"a": ids, "b": name})
-        return float(found.true_count / len(ids))
-
-    yield contained(names), contained(pa.concat_arrays([names[1:], names[:1]]))
+def _by_neighbour(sample: pa.Table) -> Iterator[Guess]:
     labels = sample["label"].to_numpy()
+    if len(labels) < _LEAST_ROWS:
+        return
     counts = np.unique(labels, return_counts=True)[1]
     chance = float(np.sum(counts * (counts - 1)) / (len(labels) * (len(labels) - 1)))
-    for order in _orders(ids):
-        yield float(np.mean(labels[order[1:]] == labels[order[:-1]])), chance
+    for order in _orders(sample["id"].combine_chunks()):
+        yield Guess(len(labels) - 1, int(np.sum(labels[order[1:]] == labels[order[:-1]])), chance)
 
 
 def _orders(ids: pa.Array) -> Iterator[Array]:
-    """By the whole id, by its letters, and by each of its first and last words."""
+    """By the whole id, by its letters from either end, and by each of its first and last words."""
     padded = pc.replace_substring_regex(ids, r"\d+", "0" * 20 + r"\0")
     padded = pc.replace_substring_regex(padded, r"0*(\d{20,})", r"\1")
-    keys = [padded, pc.replace_substring_regex(ids, r"\d+", "")]
+    letters = pc.replace_substring_regex(ids, r"\d+", "")
+    keys = [padded, letters, pc.utf8_reverse(letters)]
     words = {"v": pc.split_pattern_regex(padded, r"[^\pL\pN]+")}
     places = [*range(1, _FIRST_WORDS + 1), *range(-_LAST_WORDS, 0)]
     keys += [sql.evaluate(f"v[{place}]", words) for place in places]

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 
-from kinsplit.errors import OutputTakenError
+from kinsplit.errors import SettingsError
 from kinsplit.output import claim
 from kinsplit.output.files import SUCCESS, Success, Written, written
 from kinsplit.output.manifest import Private
@@ -49,8 +49,8 @@ def _write(task: Task, url: str, file: Private) -> Written:
     return written(path, data)
 
 
-def _taken(url: str) -> OutputTakenError:
-    return OutputTakenError(
+def _taken(url: str) -> SettingsError:
+    return SettingsError(
         f"{url} holds other labels: those of another release's split, of shards that have changed "
         "unseen, or damaged ones. Choose another --vault."
     )

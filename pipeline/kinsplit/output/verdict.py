@@ -32,10 +32,24 @@ def guarantee(job: Job, report: Report, sealed: Sealed, covered: dict[str, Cover
         claims += _by_ties(job, report, sealed, held)
         if job.folds:
             claims += _folds(job, covered.get("folds", coverage.total([])), fold_sample, fold_bound)
+    if any(warning.code == "skipped_files" for warning in report.warnings):
+        claims.append("Some files beside the shards were not read.")
     claims += _references(report)
     if job.previous:
         moved = "a later" if job.roll_forward else "another"
         claims.append(f"Nothing that trained is held out, and no held-out row is in {moved} split.")
+    chain = report.previous
+    if (
+        chain
+        and chain.has_exact_values
+        and chain.absent_rows
+        and job.group_by
+        and not job.exact_keys
+    ):
+        claims.append(
+            f"The key values of {chain.absent_rows:,} deleted rows may be known only as they were "
+            "spelled."
+        )
     if job.time:
         order = ", then ".join(["train", *(pick.name for pick in sealed.assignment.picks[::-1])])
         scope = " in dated rows" if job.undated == "train" else ""

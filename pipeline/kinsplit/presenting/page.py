@@ -73,6 +73,8 @@ def _head(report: Findings) -> dict[str, Any]:
     mood = "good" if report.guarantee.seal == "exact" else "neutral"
     if report.guarantee.fold_leaking_share_bound is not None and report.guarantee.seal == "exact":
         headline, mood = f"{headline}, and a sample of the folds was checked", "neutral"
+    if (order := report.inputs.row_order) and (order.disagreeing or not order.agreeing):
+        headline, mood = f"{headline}, if the vectors are in the rows' order", "neutral"
     if any(own.code == "no_ties" for own in report.warnings):
         headline, mood = NOT_CHECKED, "bad"
     return {

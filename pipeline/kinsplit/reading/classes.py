@@ -1,5 +1,6 @@
 """The classes of each row in one column: a value, a list of values, or the bin of a number."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -22,7 +23,7 @@ from kinsplit.arrays import (
 )
 from kinsplit.errors import InputError
 from kinsplit.reading import column_types, lists, values
-from kinsplit.reading.columns import Column, Input, stored_in
+from kinsplit.reading.columns import Column, Derived, Input, Stored, stored_in
 from kinsplit.reading.frames import Frame
 from kinsplit.reading.numerals import NO_NUMBER
 from kinsplit.reading.scope import Scope
@@ -35,8 +36,9 @@ LISTED = np.dtype([("row", np.int64), ("hash", np.uint64)])
 SAMPLED = np.dtype([("tag", np.int64), ("value", np.float64)])
 _BINS, _SAMPLE_ROWS = 10, 100_000
 #: What R, pandas, databases and spreadsheets write for no value. `None` is often a real class.
-_NA = r"NA|N/A|n/a|#N/A|#NA|<NA>|NaN|nan|NULL|null|\\N"
-_FLAG, _SET_FLAG = r"^(?i:[01](\.0*)?|true|false)$", "^[1tT]"
+_NA = ("NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
+#: A -1 is a finding that is not known, or not certain.
+_FLAG, _SET_FLAG = r"^(?i:(0|-?1)(\.0*)?|true|false)$", "^[1tT]"
 
 
 class Classes(NamedTuple):
@@ -91,13 +93,28 @@ def _is_only_for_flags(kind: pa.DataType) -> bool:
 
 def with_na_as_missing(classes: Classes) -> Classes:
     """A label's column, in which its sources' usual words for no value are no class."""
-    column, sources = classes.column, list(stored_in([classes.column]))
-    patterns = []
-    if any(source.is_in_text for source in sources):
-        patterns.append(NO_NUMBER if column.look and column.look.number_type else _NA)
-    if any(source.is_class_label for source in sources):
-        patterns.append("-1")
-    return classes._replace(no_label=f"^ *({'|'.join(patterns)}) *$" if patterns else "")
+    column = classes.column
+    words = {word for source in stored_in([column]) for word in _na_words(source)}
+    patterns = list(map(re.escape, sorted(words)))
+    if column.look and column.look.number_type:
+        patterns.append(NO_NUMBER)
+    return classes._replace(
+        column=_without_na(column) if isinstance(column, Derived) else column,
+        no_label=f"^ *({'|'.join(patterns)}) *$" if patterns else "",
+    )
+
+
+def _na_words(column: Stored) -> tuple[str, ...]:
+    return (*(_NA if column.is_in_text else ()), *(["-1"] if column.is_class_label else ()))
+
+
+def _without_na(column: Column) -> Column:
+    """An expression gets null for those words, or `lower` would make a class of NA."""
+    if isinstance(column, Stored):
+        return replace(column, missing=(*column.missing, *_na_words(column)))
+    assert isinstance(column, Derived)
+    inputs = (own._replace(column=_without_na(own.column)) for own in column.inputs)
+    return replace(column, inputs=tuple(inputs))
 
 
 def read(frame: Frame, classes: Classes) -> tuple[pa.Array, pa.Array]:
@@ -105,9 +122,18 @@ def read(frame: Frame, classes: Classes) -> tuple[pa.Array, pa.Array]:
 
     A value is a spelling, a list of them or a float. A list has nulls for its empty items.
     """
+    read_cells = _read_lists if classes.kind == "list" else _read_values
+    cells, is_na = read_cells(frame, classes)
+    if classes.no_label and isinstance(classes.column, Derived) and cells.null_count:
+        for source in stored_in([classes.column]):
+            if not pa.types.is_nested((stored := frame.values(replace(source, missing=()))).type):
+                had_na = values.is_missing(stored, _na_words(source))
+                is_na = pc.or_(is_na, pc.and_(had_na, cells.is_null()))
+    return cells, is_na
+
+
+def _read_values(frame: Frame, classes: Classes) -> tuple[pa.Array, pa.Array]:
     column, is_na = classes.column, pa.repeat(False, frame.rows)
-    if classes.kind == "list":
-        return _read_lists(frame, classes)
     if classes.no_label:
         is_na = _is_na(frame.spelled(column), classes)
     if classes.kind == "class":
@@ -126,20 +152,25 @@ def _is_na(spellings: pa.Array, classes: Classes) -> pa.Array:
 
 def _read_lists(frame: Frame, classes: Classes) -> tuple[pa.Array, pa.Array]:
     column = classes.column
-    is_text = column.look and column.look.is_lists
-    cells = lists.parse(frame.spelled(column)) if is_text else frame.values(column)
+    cells, is_bare_na = frame.values(column), pa.repeat(False, frame.rows)
+    if column.look and column.look.is_lists:
+        text = frame.spelled(column)
+        if classes.no_label:
+            is_bare_na = pc.invert(pc.starts_with(text, "[")).fill_null(False)
+        cells = lists.parse(text)
     cells = lists.spelled(cells, column.missing)
     items, rows = cells.flatten(), lists.row_of_items(cells)
     is_na = _is_na(items, classes)
     counts = np.bincount(rows[np.flatnonzero(is_na)], minlength=len(cells))
     is_all_na = pa.array((counts > 0) & (counts == np.bincount(rows, minlength=len(cells))))
+    is_all_na = pc.or_(is_all_na, is_bare_na)
     cells = lists.regrouped(cells, pc.if_else(is_na, None, items))
     return pc.if_else(is_all_na, None, cells), is_all_na
 
 
 def flag_count(cells: pa.Array) -> int | None:
-    """The length of multi-hot lists, 0 for other lists, and None if no row has one."""
-    lengths = pc.list_value_length(cells).drop_null().unique().to_pylist()
+    """The length of multi-hot lists, 0 for other lists, and None if all are null or empty."""
+    lengths = list(filter(None, pc.list_value_length(cells).unique().to_pylist()))
     if not lengths:
         return None
     are_flags = not pc.match_substring_regex(cells.flatten().unique(), _FLAG).false_count

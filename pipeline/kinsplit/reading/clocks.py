@@ -17,7 +17,7 @@ from kinsplit.runtime import store
 
 _EPOCH = EPOCH.date()
 #: No day up to this one is in the future, whatever time a copied or unpacked file is given.
-LAST_KNOWN_DAY = (date(2026, 12, 30) - _EPOCH).days
+LAST_KNOWN_DAY = (date(2026, 12, 31) - _EPOCH).days
 _LAST_DAY = (date.max - _EPOCH).days
 #: After that day, a gap this long begins the future, whenever the shards were written.
 _FUTURE_GAP_DAYS = 3650
@@ -89,7 +89,7 @@ def doubts(days: Days, written_day: int) -> Doubts:
     after_gap = np.diff(days.day, prepend=days.day[:1]) > _FUTURE_GAP_DAYS
     may_begin = after_gap & (days.day > LAST_KNOWN_DAY) | is_future & (np.cumsum(is_future) == 1)
     is_dropped = np.logical_or.accumulate(may_begin & (rows_from < half))
-    spans = [(int(day), _LAST_DAY) for day in days.day[is_dropped][:1]]
+    spans = [(min(int(day), _LAST_DAY), _LAST_DAY) for day in days.day[is_dropped][:1]]
     future_rows = int(days.rows[is_dropped if spans else is_future].sum())
 
     kept = Days(days.day[~is_dropped], days.rows[~is_dropped])

@@ -69,6 +69,9 @@ def _header_line(lines: Sequence[str], names: Sequence[str]) -> int:
 def _sniff(url: str, head: str) -> tuple[str, list[str]]:
     """The separator, and the kinds of quoting that the file may have, likeliest first."""
     options = "all_varchar = true, header = true, skip = 0, comment = '', ignore_errors = true"
+    # Text in the first rows can mislead DuckDB, where the header leaves no doubt.
+    if len(marks := {*head.partition("\n")[0]} & {*",;\t|"}) == 1:
+        options += f", delim = {sql.literal(marks.pop())}"
     with _as_file(head) as path, sql.cursor(reads_files=True) as cursor:
         query = f"SELECT Delimiter, Escape FROM sniff_csv({path}, {options}, {_sizes(head)})"
         try:

@@ -3,8 +3,10 @@
 No file that may be a shard is passed over in silence: a glob reads it, and a folder refuses it.
 """
 
+import codecs
 import re
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +40,12 @@ _MARKER = re.compile(
 _UNDERSCORE = re.compile(r"/_(?![^/]*=)")
 _IN_OUTPUT = re.compile(rf"(.*)/(({'|'.join(FOLDERS)})/(\w+/)?[^/]+|report\.(json|html))")
 _IN_VAULT = re.compile(r"(.*/[0-9a-f]{32})/(_\w+/)?part-[\w-]+\.parquet")
-#: The first bytes of so many files without an ending are looked at, and of as many `.json` files.
+_IN_CSV_EXPORT = re.compile(r"(.*/(train|validation|test|excluded)\.csv)")
+_IN_HUB_EXPORT = re.compile(r"(.*)/data/(train|validation|test)/part-\d+\.parquet")
+_UNFINISHED = re.compile(r"\.(tmp|temp|part|partial|inprogress|bak|old)$", re.IGNORECASE)
+#: Between cells, and not between words.
+_SEPARATORS = (rb",(?! )", rb";(?! )", rb"\t", rb"\|(?! )")
+#: The first bytes of so many of the other files are looked at, the largest first.
 _MOST_SNIFFED = 100
 Choice = Callable[[File], bool]
 
@@ -66,8 +73,17 @@ def _begins_as_parquet(file: File) -> bool:
     return _head(file, 4) == b"PAR1"
 
 
-def _begins_as_json_lines(file: File) -> bool:
-    return bool(re.match(rb"(\xef\xbb\xbf)?\{.*\}\s*\n\{", _head(file, 2**16)))
+def _begins_as_table(file: File) -> bool:
+    """For a file whose name does not settle that."""
+    head = _head(file, 2**16).removeprefix(codecs.BOM_UTF8)
+    if file.url.lower().endswith(".json"):
+        return bool(re.match(rb"\{.*\}\s*\n\{|\[\s*\{", head))
+    if file.url.lower().endswith(".txt"):
+        counts = (
+            {len(re.findall(mark, line)) for line in head.splitlines()[:2]} for mark in _SEPARATORS
+        )
+        return len(head.splitlines()) > 1 and any(len(own) == 1 and 0 not in own for own in counts)
+    return head.startswith(b"PAR1")
 
 
 def is_parquet(file: File) -> bool:
@@ -136,7 +152,7 @@ def _under(paths: Sequence[str], base: str) -> Choice:
 
 
 def _without_outputs(files: Sequence[File]) -> list[File]:
-    """Without the files of kinsplit's outputs and vaults, unless there is nothing else to read."""
+    """Without the files of kinsplit's outputs, vaults and exports, unless they are all the data."""
 
     def is_output(folder: str) -> bool:
         return bool(store.stat(f"{folder}/_CLAIM"))
@@ -144,8 +160,20 @@ def _without_outputs(files: Sequence[File]) -> list[File]:
     def is_vault(folder: str) -> bool:
         return b'"command": "vault"' in (store.read_if_present(f"{folder}/_SUCCESS") or b"")
 
+    def is_csv_export(url: str) -> bool:
+        file = store.stat(url)
+        return bool(file and b'"id","split","group","group_rows",' in _head(file, 40))
+
+    def is_hub_export(folder: str) -> bool:
+        return b"\nSplit by kinsplit.\n" in (store.read_if_present(f"{folder}/README.md") or b"")
+
     kept = list(files)
-    for pattern, is_kinsplits in ((_IN_OUTPUT, is_output), (_IN_VAULT, is_vault)):
+    for pattern, is_kinsplits in (
+        (_IN_OUTPUT, is_output),
+        (_IN_VAULT, is_vault),
+        (_IN_CSV_EXPORT, is_csv_export),
+        (_IN_HUB_EXPORT, is_hub_export),
+    ):
         roots = {file: found[1] for file in kept if (found := pattern.fullmatch(file.url))}
         folders = sorted({*roots.values()})
         verdicts = dict(zip(folders, store.in_threads(is_kinsplits, folders), strict=True))
@@ -171,15 +199,17 @@ def _likely_shards(rest: Sequence[File], shards: Sequence[File], flag: str) -> s
         is_next = stem not in taken and _unnumbered(stem) in series
         return ending not in (".json", ".txt") or ending in usual or is_next
 
-    bare = [file for file in rest if "." not in file.url.rpartition("/")[2]][:_MOST_SNIFFED]
-    jsons = [file for file in rest if file.url.lower().endswith(".json")]
-    jsons = sorted(jsons, key=lambda file: (-file.size, file.url))[:_MOST_SNIFFED]
-    sniffed = zip(
-        bare + jsons,
-        store.in_threads(_begins_as_parquet, bare) + store.in_threads(_begins_as_json_lines, jsons),
-        strict=True,
-    )
-    return {*filter(is_table, rest), *(file for file, is_shard in sniffed if is_shard)}
+    beside = {stem.rpartition("/")[0] for stem in stems}
+
+    def is_doubtful(file: File) -> bool:
+        if formats.stated(file.url):
+            return file.url.rpartition("/")[0] in beside
+        return not (_SIDECAR.search(file.url) or _UNFINISHED.search(file.url))
+
+    likely = set(filter(is_table, rest))
+    doubtful = (file for file in rest if file not in likely and is_doubtful(file))
+    largest = sorted(doubtful, key=lambda file: (-file.size, file.url))[:_MOST_SNIFFED]
+    return likely | set(compress(largest, store.in_threads(_begins_as_table, largest)))
 
 
 def _stem_and_ending(url: str) -> tuple[str, str]:

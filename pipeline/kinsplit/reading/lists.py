@@ -13,13 +13,17 @@ SPELLINGS = pa.large_list(pa.large_binary())
 _QUOTED = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
 #: A brace holds a set, or an array of PostgreSQL. With a colon it holds a record.
 _FLAT_LIST = rf"(?s)^\s*(\[({_QUOTED}|[^][{{}}])*\]|\{{({_QUOTED}|[^][{{}}:\"'])*\}})\s*$"
-#: NumPy parts its numbers and truth values with spaces alone.
-_WORD = r"([-+.\d][-+.\deE]*|True|False|nan)"
-_SPACED = rf"^\s*{_WORD}(\s+{_WORD})+\s*$"
-_ITEM = rf"(?s){_QUOTED}|[^,\s]([^,]*[^,\s])?"
+#: R's vectors, and tuples of text. A tuple with a number is more often one key of several parts.
+_IN_PARENTHESES = rf"(?s)^\s*(c\(({_QUOTED}|[^()])*\)|\((\s*({_QUOTED})\s*,?)+\))\s*$"
+#: Numbers with fractions are a point, such as a place's coordinates, and no set of ids.
+_POINT = r"^\s*\[[-+.,\deE\s]*\.\d*[1-9][-+.,\deE\s]*\]\s*$"
+#: NumPy parts its items with spaces alone.
+_WORD = rf"([-+.\d][-+.\deE]*|True|False|None|nan|<NA>|[bu]?({_QUOTED}))"
+_SPACED = rf"(?s)^\s*{_WORD}(\s+{_WORD})+\s*$"
+_ITEM = rf"(?s)[bu]?({_QUOTED})|[^,\s]([^,]*[^,\s])?"
 _NUMPY_SCALAR = rf"np\.\w+\(({_QUOTED}|[^()]*)\)"
 _ITEMS = f"""CASE
-    WHEN regexp_matches(v, {sql.literal(_SPACED)}) THEN regexp_extract_all(v, '\\S+')
+    WHEN regexp_matches(v, {sql.literal(_SPACED)}) THEN regexp_extract_all(v, {sql.literal(_WORD)})
     ELSE regexp_extract_all(v, {sql.literal(_ITEM)})
 END"""
 #: Python's escapes, as JSON has them. The first keeps the others from reading half of it.
@@ -33,7 +37,10 @@ def is_list(kind: pa.DataType) -> bool:
 
 def are_lists(text: pa.Array) -> pa.Array:
     """Which cells spell a list of single values."""
-    return pc.match_substring_regex(text, _FLAT_LIST).fill_null(False)
+    is_listed = pc.match_substring_regex(text, f"{_FLAT_LIST}|{_IN_PARENTHESES}").fill_null(False)
+    if not is_listed.true_count:
+        return is_listed
+    return pc.and_not(is_listed, pc.match_substring_regex(text, _POINT).fill_null(False))
 
 
 def parse(spellings: pa.Array) -> pa.Array:
@@ -44,7 +51,9 @@ def parse(spellings: pa.Array) -> pa.Array:
     if not is_listed.true_count:
         return alone
     text = pc.utf8_trim_whitespace(spellings.filter(is_listed).cast(pa.large_string()))
-    inner = pc.replace_substring_regex(pc.utf8_slice_codeunits(text, 1, -1), _NUMPY_SCALAR, r"\1")
+    inner = pc.replace_substring_regex(
+        pc.utf8_slice_codeunits(pc.utf8_ltrim(text, "c"), 1, -1), _NUMPY_SCALAR, r"\1"
+    )
     items = sql.evaluate(_ITEMS, {"v": inner})
     parsed = regrouped(items, _unquoted(items.flatten()))
     places = np.arange(len(alone))
@@ -55,6 +64,7 @@ def parse(spellings: pa.Array) -> pa.Array:
 def _unquoted(items: pa.Array) -> pa.Array:
     if not len(items):
         return items.cast(pa.large_binary())
+    items = pc.replace_substring_regex(items, f"(?s)^[bu]({_QUOTED})$", r"\1")
     inner = escaped = pc.utf8_slice_codeunits(items, 1, -1)
     if pc.any(pc.match_substring(inner, "\\")).as_py():
         for escape, as_json in _ESCAPES:

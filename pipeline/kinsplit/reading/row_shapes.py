@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kinsplit.arrays import Mask, run_flags
 from kinsplit.errors import InputError
 from kinsplit.reading.numerals import NO_NUMBER
 
@@ -17,10 +18,15 @@ from kinsplit.reading.numerals import NO_NUMBER
 _FILE_NAME = r"://|(?i:\.(jpe?g|png|webp|gif|bmp|tiff?|dcm|heic|avi|mp4|mov)\b)"
 #: A text that was quoted on purpose seldom has this many separators just where rows have them.
 _SURE_SEPARATORS = 3
+#: If this many of its lines are whole rows, and this share of them, the others may be anything.
+_MANY_LINES, _MANY_SHARE = 3, 0.8
+#: A column has classes if it has this many rows for each different value.
+_ROWS_PER_CLASS = 10
 
 
 def _shapes(cells: pa.Array) -> pa.Array:
-    numbers = pc.replace_substring_regex(pc.utf8_trim(cells, ' "'), r"[\pL\pN]*\pN[\pL\pN]*", "9")
+    paths = pc.replace_substring_regex(pc.utf8_trim(cells, ' "'), r"^\S*/\S*$", "/")
+    numbers = pc.replace_substring_regex(paths, r"[\pL\pN]*\pN[\pL\pN]*", "9")
     return pc.replace_substring_regex(numbers, r"\pL+", "a")
 
 
@@ -38,9 +44,13 @@ def check_header(
     url: str, header: Sequence[str], columns: Sequence[pa.Array], separator: str
 ) -> None:
     """For a first line in which the job names no column. `columns` are the rows below it."""
-    names = pa.array(header, pa.string())
-    fits = all(_fit(names[n : n + 1], columns[n]).true_count for n in range(len(names)))
-    if fits or pc.match_substring_regex(names, _FILE_NAME).true_count:
+    names, fits = pa.array(header, pa.string()), []
+    for number, column in enumerate(columns[: len(names)]):
+        name, different = names[number : number + 1], column.drop_null().unique()
+        has_classes = _ROWS_PER_CLASS * len(different) <= len(column)
+        fits.append((pc.is_in(name, different) if has_classes else _fit(name, column))[0].as_py())
+    is_number = pc.and_(pc.match_substring_regex(names, r"^ *-?[\d.]+ *$"), fits)
+    if all(fits) or is_number.true_count or pc.match_substring_regex(names, _FILE_NAME).true_count:
         raise InputError(
             f"{url} seems to have no header: {separator.join(header)[:80]!r} looks like a row, "
             "which would be lost. Add a line of names above it. If it is the header, name one of "
@@ -66,50 +76,48 @@ def check_titles(
 
 
 def swallowing_cell(columns: Sequence[pa.Array], width: int, separator: str) -> str | None:
-    """A cell that two stray quotes have made of the rows between them, if there is one.
-
-    It has a row's separators for each line break, and its lines begin or end as rows do.
-    """
+    """A cell that two stray quotes have made of the rows between them, if there is one."""
     for number, cells in enumerate(columns[:width]):
-        broken = cells.filter(is_broken := pc.match_substring(cells, "\n"))
-        marks = pc.count_substring(broken, separator).to_numpy()
-        breaks = pc.count_substring_regex(broken, r"\n+").to_numpy()
-        # Each row may end with one more separator.
-        has_more = columns[width].filter(is_broken).is_valid().to_numpy(zero_copy_only=False)
-        is_even = marks == breaks * (width - 1 + has_more)
-        if separator != "\t" and width > 1 and is_even.any():
-            last_lines = pc.replace_substring_regex(broken, r"(?s)^.*\n", "")
-            is_even &= pc.count_substring(last_lines, separator).to_numpy() == number
-            # In prose a space follows each separator. In rows it does only if all are padded.
-            if pc.starts_with(columns[1].filter(pc.invert(is_broken)), " ").false_count:
-                is_even &= pc.count_substring(broken, f"{separator} ").to_numpy() < marks
-            is_even &= _have_edges_of_rows(broken, columns[:width], number, separator)
-            is_even &= (marks >= _SURE_SEPARATORS) | (
-                _quoted_cells(columns, separator) == is_even.sum()
-            )
-        for found in broken.filter(is_even)[:1].to_pylist():
-            return str(found)
+        if (is_broken := pc.match_substring(cells, "\n")).true_count:
+            is_rows = _are_rows(columns, width, number, is_broken, separator)
+            for found in cells.filter(is_broken).filter(is_rows)[:1].to_pylist():
+                return str(found)
     return None
 
 
-def _quoted_cells(columns: Sequence[pa.Array], separator: str) -> int:
-    """The cells that need quotes. A writer that quotes any leaves no stray quote."""
-    return sum(pc.match_substring_regex(cells, f"[\n{separator}]").true_count for cells in columns)
-
-
-def _have_edges_of_rows(
-    cells: pa.Array, columns: Sequence[pa.Array], number: int, separator: str
-) -> np.ndarray:
-    """Whether most of a cell's line breaks are followed by a row's first cell, or end its last."""
-    pattern, edge = rf"(?s)^([^{separator}]*)[{separator}].*", columns[0]
-    lines = pc.split_pattern_regex(cells, r"\n+")
-    rows = pc.list_parent_indices(lines).to_numpy()
-    is_break = np.diff(rows, prepend=-1) == 0
-    if not number:
-        pattern, edge = rf"(?s)^.*[{separator}]([^{separator}]+)[{separator}]?$", columns[-1]
-        is_break = np.roll(is_break, -1)
-    texts = lines.flatten()
-    fits = _resemble(pc.replace_substring_regex(texts, pattern, r"\1"), edge)
-    fits = pc.and_(fits, pc.match_substring(texts, separator)).to_numpy(zero_copy_only=False)
-    enough: np.ndarray = 2 * np.bincount(rows, fits & is_break) >= np.bincount(rows, is_break)
-    return enough
+def _are_rows(
+    columns: Sequence[pa.Array], width: int, number: int, is_broken: pa.Array, separator: str
+) -> Mask:
+    """Which of the cells of column `number` that have line breaks have the lines of rows."""
+    cells = pc.split_pattern_regex(columns[number].filter(is_broken), r"\n+")
+    lines, cell = cells.flatten(), pc.list_parent_indices(cells).to_numpy()
+    is_first = run_flags(cell)
+    is_last = np.roll(is_first, -1)
+    marks = pc.count_substring(lines, separator).to_numpy()
+    # Each row may end with one more separator.
+    in_row = width - 1 + np.array(columns[width].filter(is_broken).is_valid())[cell]
+    last_cells = pc.coalesce(columns[width], columns[width - 1])
+    # In prose a space or the line's end follows each separator. In rows that takes padding, or an
+    # empty last cell.
+    if width > 1 and pc.starts_with(columns[1].filter(pc.invert(is_broken)), " ").false_count:
+        marks = marks - pc.count_substring(lines, f"{separator} ").to_numpy()
+    if not pc.equal(last_cells, "").true_count:
+        marks = marks - np.array(pc.ends_with(lines, separator))
+    is_row = marks == np.select([is_first, is_last], [in_row - number, number], in_row)
+    counts, rows = np.bincount(cell), np.bincount(cell, is_row)
+    whole_rows = np.bincount(cell, is_row & ~is_first & ~is_last)
+    has_many = (whole_rows >= _MANY_LINES) & (whole_rows >= _MANY_SHARE * (counts - 2))
+    are_rows: Mask = has_many | (rows == counts)
+    if separator == "\t" or width == 1 or not are_rows.any():
+        return are_rows
+    # After each break comes a row's first cell, and before it a row's last.
+    edges = pc.replace_substring_regex(
+        lines, f"[{separator}].*" if number else f".*[{separator}]", ""
+    )
+    fits = np.array(_resemble(edges, columns[0] if number else last_cells))
+    has_edges = 2 * np.bincount(cell, fits & ~(is_first if number else is_last)) >= counts - 1
+    # A writer that quotes the cells which need it seldom leaves a stray quote.
+    quoted = sum(pc.match_substring_regex(c, f"[\n{separator}]").true_count for c in columns)
+    is_quoting, is_wide = quoted > are_rows.sum(), np.bincount(cell, marks) >= _SURE_SEPARATORS
+    are_rows &= has_edges & is_wide if is_quoting else has_edges | has_many
+    return are_rows

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kinsplit.arrays import Array, find_hashes, scramble
-from kinsplit.errors import InputError
+from kinsplit.arrays import Array, find_hashes, first_equal, numbered, scramble
+from kinsplit.errors import InputError, SettingsError
 from kinsplit.names import matching, quoted
 from kinsplit.reading import column_types, folders, frames, recipe, values
-from kinsplit.reading.canonical import canonical
+from kinsplit.reading.canonical import DIFFERENCES, canonical
 from kinsplit.reading.columns import METADATA
 from kinsplit.reading.frames import View
 from kinsplit.reading.headers import read_headers
@@ -61,6 +61,17 @@ def as_class(spelled: pa.Array, is_boolean: bool) -> pa.Array:
 def are_truths(labels: pa.ChunkedArray) -> bool:
     own = as_class(values.as_bytes(labels.unique()), is_boolean=True)
     return {*own.to_pylist()} <= {b"true", b"false"}
+
+
+def refuse_alike_classes(known: pa.Array) -> None:
+    """`Cat` and `cat` may be one class, and `A` and `a` two. A wrong guess spoils the score."""
+    first = first_equal(numbered(canonical(known))[1])
+    for other in np.flatnonzero(first != np.arange(len(first)))[:1].tolist():
+        a, b = (quoted(values.shown(known[n].as_py() or b"")[:40]) for n in (first[other], other))
+        raise SettingsError(
+            f"The labels have both {a} and {b}, which differ only in {DIFFERENCES}. Say what such "
+            "classes are, with --alike-classes same or --alike-classes different."
+        )
 
 
 def check_classes(own: Predictions, known: pa.Array) -> list[Notice]:

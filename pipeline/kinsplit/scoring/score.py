@@ -13,6 +13,7 @@ from kinsplit.arrays import Floats, Ints, first_equal, numbered
 from kinsplit.errors import InputError, SettingsError
 from kinsplit.history.figures import ledger_of
 from kinsplit.reading import values
+from kinsplit.reading.canonical import canonical
 from kinsplit.report import Notice
 from kinsplit.requests import Scoring
 from kinsplit.scoring import intervals, ledger, predictions, truth
@@ -138,11 +139,16 @@ class _Scorer:
         labels = self._spelled(self.table["label"])
         counted = truth.train_classes(self.stages.new("baseline"), self.finished)["label"]
         trained = self._spelled(counted)
+        known = pa.concat_arrays([trained, labels]).unique()
+        if not self.settings.alike_classes:
+            predictions.refuse_alike_classes(known)
+        compared = canonical if self.settings.alike_classes == "same" else lambda own: own
         for own in models:
-            self.warnings += predictions.check_classes(own, pa.concat_arrays([trained, labels]))
+            respelled = own._replace(values=compared(own.values))
+            self.warnings += predictions.check_classes(respelled, compared(known))
 
         def is_right(own: pa.Array) -> Floats:
-            return fitting.as_numbers(pc.equal(labels, own).fill_null(False))
+            return fitting.as_numbers(pc.equal(compared(labels), compared(own)).fill_null(False))
 
         constant = (trained[0], values.spell(counted[:1])[0]) if len(trained) else None
         return {"accuracy": _Metric(is_right, constant, True)}
