@@ -16,11 +16,19 @@ set -u
 max_requeues=${KINSPLIT_MAX_REQUEUES:-5}
 requeues=${SLURM_RESTART_COUNT:-0}
 
+# kinsplit refuses a flag that is given twice, so a default is added only if the arguments lack it.
+arguments=("$@")
+default() {
+    [[ " ${arguments[*]} " == *" $1"[\ =]* ]] || arguments+=("$1" "$2")
+}
+
 # Left alone, kinsplit would size its workers to the node and not to the allocation.
-size=(--workers "$SLURM_CPUS_PER_TASK" --worker-memory "$((SLURM_MEM_PER_CPU * 4 / 5))MiB")
+default --workers "$SLURM_CPUS_PER_TASK"
+default --worker-memory "$((SLURM_MEM_PER_CPU * 4 / 5))MiB"
+default --result-file "kinsplit-$SLURM_JOB_ID.json"
 
 # In the background, since a trap would otherwise wait for the command to end.
-kinsplit run "${size[@]}" --result-file "kinsplit-$SLURM_JOB_ID.json" "$@" &
+kinsplit run "${arguments[@]}" &
 driver=$!
 
 # The warning before the time limit reaches this shell only.

@@ -170,7 +170,7 @@ def test_the_repair_of_an_output_keeps_its_settings(client, split, tmp_path):
     made = split(corpus, **settings, group_by="a")
     assert kinsplit.audit(made.output, client=client).passed
     report = kinsplit.audit(
-        made.output, client=client, group_by=["a", "b"], missing="b=0", output=tmp_path / "audit"
+        made.output, client=client, group_by=["a", "b"], missing="b=0", output=tmp_path / "v/audit"
     )
     assert (report.passed, report.warnings[-1].code) == (False, "published_labels")
     new = repaired(client, report)

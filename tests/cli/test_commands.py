@@ -89,7 +89,7 @@ def test_hash_seeds_and_vectorised_sorts_do_not_change_the_manifest(flags, tmp_p
     features = set(re.sub(r"baseline\(.*?\)", "", " ".join(offered)).split())
     plain = {"PYTHONHASHSEED": "2", "NPY_DISABLE_CPU_FEATURES": " ".join(features)}
     for name, environment in (("first", {"PYTHONHASHSEED": "1"}), ("second", plain)):
-        done = kinsplit(*flags[:-2], "--workers", 1, "--output", tmp_path / name, **environment)
+        done = kinsplit(*flags[:-4], "--workers", 1, "--output", tmp_path / name, **environment)
         assert done.returncode == 0, done.stderr
     assert reference.rows_by_id(tmp_path / "first").equals(
         reference.rows_by_id(tmp_path / "second")

@@ -66,9 +66,11 @@ def test_a_failure_is_in_the_result_and_the_last_event(call, tmp_path, extra, co
     assert (events[-1]["event"], events[-1]["message"]) == ("failed", result["error"])
 
 
-def test_a_store_that_is_down_exits_75(call):
+def test_a_store_that_is_down_exits_75(call, flags):
     down = servers.S3(f"http://127.0.0.1:{servers.free_port()}")
-    result, events = call("--output", "s3://splits/v1", *down.flags, "--patience", "2s")
+    result, events = call(
+        "--output", "s3://splits/v1", *down.flags, "--patience", "2s", own=flags[:-4]
+    )
     assert result["exit_code"] == 75
     assert "retry" in {event["event"] for event in events}
     assert servers.SECRET not in str([result, events])

@@ -12,7 +12,18 @@ from kinsplit.driver import run_job
 from kinsplit.events import log
 from kinsplit.tuning import Tuning
 
-STAGES = ["rows", "keys", "fit", "search", "group", "assign", "seal", "publish", "commit"]
+STAGES = [
+    "rows",
+    "keys",
+    "pairing",
+    "fit",
+    "search",
+    "group",
+    "assign",
+    "seal",
+    "publish",
+    "commit",
+]
 SETTINGS = {"label": "label", "group_by": ["album"], "threshold": 0.9}
 TUNING = Tuning(block_rows=400, exact_rows=0, cell_rows=100, sketch_length=16)
 PATIENCE_S = 120

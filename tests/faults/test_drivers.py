@@ -57,7 +57,7 @@ def test_a_killed_driver_repeats_no_finished_stage_and_no_kept_task(
     assert_undisturbed()
     assert set(Counter(hooks.finished(f"{output}.work")).values()) == {1}
     stages = [record.fields for record in caplog.records if vars(record).get("event") == "stage"]
-    reused = {own["stage"] for own in stages if own["reused"]} - {"examples"}
+    reused = {own["stage"] for own in stages if own["reused"]} - {"examples", "outlook"}
     assert reused == set(STAGES[: STAGES.index(stage)]) or (stage == "commit" and not stages)
 
 

@@ -55,7 +55,8 @@ def test_a_bucket_gives_the_same_split_within_a_count_of_requests(
     assert_undisturbed()
     requests, size = list(proxy.requests), stored_bytes(corpus.folder)
     from_input = [own for own in requests if own.path.startswith(f"/{bucket}/in/")]
-    assert sum(own.received_bytes for own in from_input) < 1.1 * plan.read_bytes < 5 * size
+    # These shards are so small that the check of their pairing reads them whole.
+    assert sum(own.received_bytes for own in from_input) < 1.1 * plan.read_bytes < 6 * size
     # The page is no scratch, and does not grow with the corpus. It is staged, and then placed.
     page = 2 * (output / "report.html").stat().st_size
     assert sum(own.sent_bytes for own in requests) - page < 1.25 * plan.scratch_bytes

@@ -252,6 +252,15 @@ def test_the_scratch_lies_with_the_vault(split, by_class, tmp_path):
     ).links
 
 
+def test_a_run_that_was_cut_off_finishes_its_vault(split, by_class, tmp_path, steps):
+    settings = {"label": "label", "vault": tmp_path / "vault", "output": tmp_path / "out"}
+    steps.crash(lambda: split(by_class, **settings), "publish", "vault")
+    made = split(by_class, **settings).check()
+    hidden = pq.read_table(tmp_path / "vault")
+    assert sorted(hidden["id"].to_pylist()) == sorted(made["id"][made.rows("test")])
+    assert not hidden["label"].null_count
+
+
 def test_an_audit_is_kept_only_within_the_vault(split, client, by_class, tmp_path):
     made = split(by_class, label="label", vault=tmp_path / "vault")
     with pytest.raises(SettingsError, match="Name an --output within"):
