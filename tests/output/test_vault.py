@@ -21,6 +21,7 @@ BLOCKS = Tuning(block_rows=600)
 @pytest.mark.parametrize(
     "more", [{"time": "taken"}, {"min_per_class": 9}, {"giant_groups": "cut", "max_group_rows": 5}]
 )
+@pytest.mark.slow
 def test_the_vault_and_the_output_make_the_whole(split, tmp_path, more):
     corpus = corpora.messy(tmp_path / "corpus", 0)
     settings = {"group_by": "album", "label": "label", "max_excluded_share": 1} | more
@@ -199,6 +200,7 @@ def test_hidden_positional_ids_find_their_columns(split, tmp_path):
     assert table["id"] == [f"part-{n // 100}.parquet:{n % 100}" for n in table["source_id"]]
 
 
+@pytest.mark.slow
 def test_a_chain_with_a_vault_splits_as_one_without(split, by_class, tmp_path):
     rng, tuning = np.random.default_rng(1), Tuning(block_rows=150)
     settings = [{"label": "label"}, {"label": "label", "vault": tmp_path / "vault"}]
@@ -268,6 +270,7 @@ def test_an_audit_is_kept_only_within_the_vault(split, client, by_class, tmp_pat
     assert kinsplit.audit(made.output, client=client, output=tmp_path / "vault/audit").passed
 
 
+@pytest.mark.slow
 def test_rolling_forward_draws_no_row_whose_label_was_shown(split, tmp_path):
     label, row = np.random.default_rng(0).integers(2, size=400), np.arange(400)
     settings = {"label": "label", "time": "taken", "vault": tmp_path / "vault"}
