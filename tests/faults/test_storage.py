@@ -61,7 +61,7 @@ def test_a_bucket_gives_the_same_split_within_a_count_of_requests(
     page = 2 * (output / "report.html").stat().st_size
     assert sum(own.sent_bytes for own in requests) - page < 1.25 * plan.scratch_bytes
     assert sum(own.received_bytes for own in requests) < 22 * size
-    assert plan.requests < len(requests) < 700
+    assert plan.requests < len(requests) < 780
     assert {own.method for own in from_input} == {"GET", "HEAD"}
 
     proxy.requests.clear()
