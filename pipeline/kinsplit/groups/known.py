@@ -3,19 +3,18 @@
 A cell names the row that has its id or, if none has, the one whose id has its canonical form.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from kinsplit.arrays import Array, find_hashes, first_equal, records
 from kinsplit.errors import InputError
 from kinsplit.groups import forest
 from kinsplit.names import quoted
 from kinsplit.reading import frames, values
-from kinsplit.reading.canonical import DIFFERENCES, canonical
+from kinsplit.reading.canonical import DIFFERENCES, canonical_ids
 from kinsplit.reading.corpus import Corpus
 from kinsplit.reading.frames import View
 from kinsplit.reading.keys import KeyForm
@@ -54,10 +53,10 @@ def link_known(
     """Raises `InputError` if no row has any id of the table, or if an id fits several rows."""
     if not pairs.table.rows:
         return Known([], [], [], 0, None)
-    exact = respelled = _match(stage, pairs, corpus, blocks, "exact")
-    if (form := corpus.recipe.key_form) != "exact" and sum(
-        map(exchange.count, exact)
-    ) < 2 * pairs.table.rows:
+    exact, form = _match(stage, pairs, corpus, blocks, "exact"), corpus.recipe.key_form
+    has_unmatched = sum(map(exchange.count, exact)) < 2 * pairs.table.rows
+    respelled: Iterable[Sequence[Parcel]] = [()] * len(pairs.table.blocks)
+    if has_unmatched and form != "exact":
         respelled = _match(stage, pairs, corpus, blocks, form)
     jobs = zip(pairs.table.blocks, exact, respelled, strict=True)
     tied = stage.map("tie", _tie, ((*job, View(pairs.ends), key, form) for job in jobs))
@@ -110,8 +109,7 @@ def first_id(task: Task, files: RowFiles) -> str:
 
 
 def _in_form(spellings: pa.Array, form: KeyForm) -> pa.Array:
-    """An id is never empty, so one that is all white space stays as it is."""
-    return spellings if form == "exact" else pc.coalesce(canonical(spellings), spellings)
+    return spellings if form == "exact" else canonical_ids(spellings)
 
 
 def _send_ids(

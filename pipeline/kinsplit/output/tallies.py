@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kinsplit.arrays import Mask, first_equal, greatest, numbered
+from kinsplit.arrays import Mask, greatest
 from kinsplit.assignment.rules import SPLITS
 from kinsplit.errors import InputError
 from kinsplit.groups.members import Members
 from kinsplit.job import Job
-from kinsplit.reading.canonical import canonical
+from kinsplit.reading.canonical import alike_pairs
 from kinsplit.reading.classes import Kind, exploded
 from kinsplit.reading.corpus import Corpus
 from kinsplit.reading.values import shown
@@ -104,13 +104,12 @@ def _described(
     missing = {name: values.filter(counts[name] == 0) for name in SPLITS if name in shares}
     single = values.filter(pc.equal(*(tally[name] for name in _EXTREMES)))
     named = values.drop_null().combine_chunks()
-    first = first_equal(numbered(canonical(named))[1])
-    alike = np.flatnonzero(first != np.arange(len(first)))
+    alike = alike_pairs(named)
     least = job.min_per_class if column == job.label and has_minimum else None
     return Balance(
         alike_classes=len(alike),
         alike_examples=[
-            (shown(named[first[n]].as_py()), shown(named[n].as_py())) for n in alike[:_EXAMPLES]
+            (shown(named[a].as_py()), shown(named[b].as_py())) for a, b in alike[:_EXAMPLES]
         ],
         kind=kind,
         stratified=column in job.balanced_columns,

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kinsplit.arrays import first_equal, numbered
 from kinsplit.reading import values
 
 #: What a message says of spellings with one canonical form.
@@ -40,6 +41,18 @@ def canonical(spellings: pa.Array) -> pa.Array:
     )
     result = pc.coalesce(_where(is_number, folded, _numbers).cast(pa.large_binary()), spellings)
     return pc.if_else(pc.equal(pc.binary_length(result), 0), None, result)
+
+
+def canonical_ids(spellings: pa.Array) -> pa.Array:
+    """An id is never null, so one that is all white space stays as it is."""
+    return pc.coalesce(canonical(spellings), spellings)
+
+
+def alike_pairs(spellings: pa.Array) -> np.ndarray:
+    """The indices `(first, later)` for each later spelling of a canonical form."""
+    first = first_equal(numbered(canonical(spellings))[1])
+    later = np.flatnonzero(first != np.arange(len(first)))
+    return np.column_stack([first[later], later])
 
 
 def _where(mask: pa.Array, text: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:

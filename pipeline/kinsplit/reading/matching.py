@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from kinsplit.arrays import Ints, Records, find, first_equal, rank_within, records
 from kinsplit.errors import InputError
 from kinsplit.names import quoted
 from kinsplit.reading import frames, values
-from kinsplit.reading.canonical import DIFFERENCES, canonical
+from kinsplit.reading.canonical import DIFFERENCES, canonical_ids
 from kinsplit.reading.frames import View
 from kinsplit.reading.shards import Block, Table
 from kinsplit.runtime import exchange, scratch
@@ -112,7 +111,7 @@ class _Route(NamedTuple):
     def records(self, spellings: pa.Array, positions: Ints, *, is_ours: bool) -> Records:
         like = hashes = values.hash128(spellings)
         if self.is_by_canonical_form:
-            like = values.hash128(pc.coalesce(canonical(spellings), spellings))
+            like = values.hash128(canonical_ids(spellings))
         fields = {"hash": hashes, "like": like[:, 0], "bucket": like[:, 0] % self.to.buckets}
         return records(VALUE, position=positions, is_ours=is_ours, **fields)
 

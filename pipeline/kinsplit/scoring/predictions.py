@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kinsplit.arrays import Array, find_hashes, first_equal, numbered, scramble
+from kinsplit.arrays import Array, find_hashes, scramble
 from kinsplit.errors import InputError, SettingsError
 from kinsplit.names import matching, quoted
 from kinsplit.reading import column_types, folders, frames, recipe, values
-from kinsplit.reading.canonical import DIFFERENCES, canonical
+from kinsplit.reading.canonical import DIFFERENCES, alike_pairs, canonical
 from kinsplit.reading.columns import METADATA
 from kinsplit.reading.frames import View
 from kinsplit.reading.headers import read_headers
@@ -65,9 +65,8 @@ def are_truths(labels: pa.ChunkedArray) -> bool:
 
 def refuse_alike_classes(known: pa.Array) -> None:
     """`Cat` and `cat` may be one class, and `A` and `a` two. A wrong guess spoils the score."""
-    first = first_equal(numbered(canonical(known))[1])
-    for other in np.flatnonzero(first != np.arange(len(first)))[:1].tolist():
-        a, b = (quoted(values.shown(known[n].as_py() or b"")[:40]) for n in (first[other], other))
+    for pair in alike_pairs(known)[:1].tolist():
+        a, b = (quoted(values.shown(known[n].as_py() or b"")[:40]) for n in pair)
         raise SettingsError(
             f"The labels have both {a} and {b}, which differ only in {DIFFERENCES}. Say what such "
             "classes are, with --alike-classes same or --alike-classes different."
