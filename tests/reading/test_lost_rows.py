@@ -52,6 +52,22 @@ def test_so_they_are_after_a_cut_caption_and_beside_urls_or_empty_cells(saved, h
         rows_in(saved("\n".join([header, *rows])))
 
 
+@pytest.mark.parametrize("last", [10, 11])
+@pytest.mark.parametrize("name", [str, lambda n: f"im{n * 37 % 100}.jpg"])
+@pytest.mark.parametrize("line", ["{id},{caption}", "{caption},{id}"])
+def test_so_they_are_around_two_rows_in_a_file_that_quotes_other_cells(saved, line, name, last):
+    captions = {3: '"red, ripe"', 9: '"Best day', last: 'a tray of 12"'}
+    rows = [line.format(id=name(n), caption=captions.get(n, "a photo")) for n in range(100)]
+    with pytest.raises(InputError, match="stray quote before 'Best day"):
+        rows_in(saved("\n".join([line.format(id="id", caption="caption"), *rows])))
+
+
+def test_a_line_that_begins_with_an_amount_is_no_row(saved):
+    captions = {3: '"red, ripe"', 9: '"Sold for\n45,000 dollars"'}
+    rows = [f"{n},{captions.get(n, 'a photo')}" for n in range(100)]
+    assert rows_in(saved("\n".join(["id,caption", *rows]))) == 100
+
+
 @pytest.mark.parametrize("more", range(3))
 def test_captions_with_line_breaks_and_commas_are_read_whole(saved, more):
     rng, file = np.random.default_rng(0), io.StringIO()

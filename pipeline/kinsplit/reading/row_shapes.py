@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kinsplit.arrays import Mask, run_flags
+from kinsplit.arrays import Ints, Mask, run_flags
 from kinsplit.errors import InputError
 from kinsplit.reading.numerals import NO_NUMBER
 
@@ -114,10 +114,22 @@ def _are_rows(
     edges = pc.replace_substring_regex(
         lines, f"[{separator}].*" if number else f".*[{separator}]", ""
     )
-    fits = np.array(_resemble(edges, columns[0] if number else last_cells))
-    has_edges = 2 * np.bincount(cell, fits & ~(is_first if number else is_last)) >= counts - 1
+    outer = columns[0] if number else last_cells
+    fits = np.array(_resemble(edges, outer)) & ~(is_first if number else is_last)
+    has_edges = 2 * np.bincount(cell, fits) >= counts - 1
+    are_ids = fits & _are_ids(edges, outer, np.flatnonzero(is_broken.fill_null(False))[cell])
+    has_ids = np.bincount(cell, are_ids) == counts - 1
     # A writer that quotes the cells which need it seldom leaves a stray quote.
     quoted = sum(pc.match_substring_regex(c, f"[\n{separator}]").true_count for c in columns)
     is_quoting, is_wide = quoted > are_rows.sum(), np.bincount(cell, marks) >= _SURE_SEPARATORS
-    are_rows &= has_edges & is_wide if is_quoting else has_edges | has_many
+    are_rows &= (has_edges & is_wide) | has_ids if is_quoting else has_edges | has_many
     return are_rows
+
+
+def _are_ids(cells: pa.Array, column: pa.Array, rows: Ints) -> Mask:
+    """Which of the cells name an image, or sort between the values around their row."""
+    around = (column.take(np.clip(rows + step, 0, len(column) - 1)) for step in (-1, 1))
+    # Padded, 9 sorts before 10.
+    own, above, below = (pc.utf8_lpad(text.fill_null(""), 64) for text in (cells, *around))
+    is_between = pc.and_(pc.less(above, own), pc.less(own, below))
+    return np.array(pc.or_(is_between, pc.match_substring_regex(cells, _FILE_NAME)))
