@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import shutil
 
 import numpy as np
@@ -135,10 +136,13 @@ def test_a_folder_refuses_what_may_be_a_shard_and_a_glob_reads_it(tmp_path, name
     assert listed(tmp_path, pairs=str(tmp_path / name)) == ["part-0.parquet"]
 
 
-def test_a_table_that_cannot_be_read_is_refused(tmp_path):
-    put(tmp_path / "a.parquet"), put(tmp_path / "b.xlsx")
+@pytest.mark.parametrize("name", ["b.xlsx", "b.pkl", "b.pickle.gz", "b.dta", "b.rds"])
+def test_a_table_that_cannot_be_read_is_refused(tmp_path, name):
+    put(tmp_path / "a.parquet"), put(tmp_path / name)
     for url in (tmp_path, tmp_path / "*"):
-        with pytest.raises(InputError, match=r"b\.xlsx may hold more rows.*save it as Parquet"):
+        with pytest.raises(
+            InputError, match=rf"{re.escape(name)} may hold more rows.*save it as Parquet"
+        ):
             listed(url)
 
 
@@ -171,6 +175,18 @@ def test_outputs_vaults_and_scratch_in_an_input_folder_are_no_shards(split, tmp_
     shards = ["links/a.parquet", *(f"part-{n}.parquet" for n in range(3))]
     assert listed(tmp_path / "metadata") == listed(tmp_path / "metadata/**/*.parquet") == shards
     assert listed(tmp_path / "metadata/split0/manifest/train") == ["part-00000.parquet"]
+
+
+def test_an_export_of_any_name_is_not_read_as_more_rows(split, tmp_path):
+    folder = tmp_path / "metadata"
+    made = split(corpora.write(tmp_path / "corpus", label=np.arange(99) % 2))
+    put(folder / "a.csv"), kinsplit.export(made.output, folder / "split.csv")
+    for url in (folder, folder / "*.csv"):
+        with pytest.raises(InputError, match=r"split\.csv was written by `kinsplit export`"):
+            listed(url)
+    assert listed(folder / "split.csv") == ["split.csv"]
+    (folder / "shards").write_text("a.csv\nsplit.csv\n")
+    assert listed(f"@{folder}/shards") == ["a.csv", "split.csv"]
 
 
 def test_the_remedy_for_repeated_ids_keeps_an_images_rows_together(split, tmp_path):

@@ -24,7 +24,8 @@ FOLDERS = ("manifest", "links", "matches", "history", "leaks")
 _SIDECAR = re.compile(r"\.(parquet|np[yz]|tar|json|toml|md|txt|crc|jpe?g|png|webp)$", re.IGNORECASE)
 #: Tables that kinsplit does not read.
 _FOREIGN = re.compile(
-    r"\.(arrow|feather|ipc|orc|avro|xls[xm]?|ods|(csv|tsv|jsonl?)\.(zip|7z|lz4|br|snappy))$",
+    r"\.(arrow|feather|ipc|orc|avro|xls[xmb]?|ods|(pkl|pickle)(\.(gz|bz2|xz|zst|zip))?"
+    r"|dta|sav|sas7bdat|rds|(csv|tsv|jsonl?)\.(zip|7z|lz4|br|snappy))$",
     re.IGNORECASE,
 )
 #: Hive's `000000_0`, Trino's `20240301_...` and Spark's `part-00000-....c000`.
@@ -71,6 +72,10 @@ def _head(file: File, size: int) -> bytes:
 
 def _begins_as_parquet(file: File) -> bool:
     return _head(file, 4) == b"PAR1"
+
+
+def _begins_as_export(file: File) -> bool:
+    return b'"id","split","group","group_rows",' in _head(file, 40)
 
 
 def _begins_as_table(file: File) -> bool:
@@ -129,6 +134,7 @@ def find(
         kinds = ".npy, .npz or Parquet" if choices is not TABLES else "Parquet, CSV or JSON Lines"
         raise InputError(f"{flag} {url}: no {kinds} file is there. Check the path.")
 
+    _refuse_export_among(shards, flag)
     chosen = {*shards}
     rest = [file for file in files if file.size and file not in chosen and not is_named(file)]
     likely = _likely_shards(rest, shards, flag)
@@ -162,7 +168,7 @@ def _without_outputs(files: Sequence[File]) -> list[File]:
 
     def is_csv_export(url: str) -> bool:
         file = store.stat(url)
-        return bool(file and b'"id","split","group","group_rows",' in _head(file, 40))
+        return bool(file and _begins_as_export(file))
 
     def is_hub_export(folder: str) -> bool:
         return b"\nSplit by kinsplit.\n" in (store.read_if_present(f"{folder}/README.md") or b"")
@@ -180,6 +186,19 @@ def _without_outputs(files: Sequence[File]) -> list[File]:
         kept = [file for file in kept if not (file in roots and verdicts[roots[file]])]
     has_data = any(formats.stated(file.url) or _BARE_NAME.search(file.url) for file in kept)
     return kept if has_data else list(files)
+
+
+def _refuse_export_among(shards: Sequence[File], flag: str) -> None:
+    """An export that the user named may be a copy of the other shards' rows, or data by now."""
+    if len(shards) < 2:
+        return
+    tables = [file for file in shards if file.size and file.url.lower().endswith(".csv")]
+    exports = list(compress(tables, store.in_threads(_begins_as_export, tables)))
+    if 0 < len(exports) < len(shards):
+        raise InputError(
+            f"{flag}: {exports[0].url} was written by `kinsplit export`, so it may repeat the "
+            "other shards' rows. Move it or, if it is a shard, name all of them in an @FILE."
+        )
 
 
 def _likely_shards(rest: Sequence[File], shards: Sequence[File], flag: str) -> set[File]:
