@@ -9,7 +9,16 @@ from kinsplit.cli.options import make_job
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "pipeline/kinsplit"
 LAYERS = ["kernel", "runtime", "reading", "groups", "search", "assignment", "seal", "output"]
-LAYERS += ["references", "history", "presenting", "forecast", "planning", "linking", "attempts"]
+LAYERS += [
+    "references",
+    "incremental",
+    "series",
+    "presenting",
+    "forecast",
+    "planning",
+    "linking",
+    "attempts",
+]
 LAYERS += ["splitting", "auditing", "calibration", "driver", "using", "inspecting"]
 LAYERS += ["scoring", "exporting", "cli"]
 #: These pages name other programs' flags too.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from distributed import Client
 
 from kinsplit.errors import DeniedError, RetryError
-from kinsplit.history.previous import check_continues
+from kinsplit.incremental.previous import check_continues
 from kinsplit.job import Job
 from kinsplit.output import claim as claims
 from kinsplit.output import commit as commits

@@ -23,7 +23,7 @@ from kinsplit.errors import (
     UnsplittableError,
 )
 from kinsplit.events import tell
-from kinsplit.history.previous import check_continues, read_previous
+from kinsplit.incremental.previous import check_continues, read_previous
 from kinsplit.job import Job
 from kinsplit.outcome import Outcome
 from kinsplit.output import claim as claims

@@ -10,10 +10,10 @@ from kinsplit.groups.keys import Keyed, link_keys
 from kinsplit.groups.known import Known, link_known
 from kinsplit.groups.lookup import Naming
 from kinsplit.groups.members import Source
-from kinsplit.history import fits, ties
-from kinsplit.history.recall import Recalled, recall
-from kinsplit.history.remember import Chain, Searched
-from kinsplit.history.ties import Tied
+from kinsplit.incremental import fits, ties
+from kinsplit.incremental.recall import Recalled, recall
+from kinsplit.incremental.remember import Chain, Searched
+from kinsplit.incremental.ties import Tied
 from kinsplit.output import input_notices
 from kinsplit.planning import Planned
 from kinsplit.reading import sides, unpacking, vectors

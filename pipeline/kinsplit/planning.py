@@ -5,7 +5,7 @@ from typing import Any
 
 from kinsplit import forecast
 from kinsplit.errors import SettingsError
-from kinsplit.history.previous import Previous
+from kinsplit.incremental.previous import Previous
 from kinsplit.job import Job
 from kinsplit.output import figures, input_notices
 from kinsplit.output.claim import Claim

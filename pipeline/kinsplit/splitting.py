@@ -8,10 +8,10 @@ from kinsplit.assignment.rules import Assignment
 from kinsplit.attempts import Command
 from kinsplit.errors import UnsplittableError
 from kinsplit.groups.members import Grouped
-from kinsplit.history.bridges import name_bridges
-from kinsplit.history.figures import continuation, published_before, scoring
-from kinsplit.history.previous import continued
-from kinsplit.history.remember import remember
+from kinsplit.incremental.bridges import name_bridges
+from kinsplit.incremental.figures import continuation, published_before, scoring
+from kinsplit.incremental.previous import continued
+from kinsplit.incremental.remember import remember
 from kinsplit.linking import Gathered, Linker
 from kinsplit.output import (
     acceptance,

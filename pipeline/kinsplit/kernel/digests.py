@@ -1,6 +1,6 @@
 """A 64-bit digest of each vector's bytes, to see later whether it has changed.
 
-Outputs store these: see `history.ledger.METHOD`.
+Outputs store these: see `incremental.ledger.METHOD`.
 """
 
 import numpy as np

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from kinsplit.answers import Baseline, ClassScore, Estimate, Measure, Score, Tries
 from kinsplit.arrays import Floats, Ints, first_equal, numbered
 from kinsplit.errors import InputError, SettingsError
-from kinsplit.history.figures import ledger_of
+from kinsplit.incremental.figures import ledger_of
 from kinsplit.reading import values
 from kinsplit.reading.canonical import canonical
 from kinsplit.report import Notice

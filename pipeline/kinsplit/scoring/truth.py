@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from kinsplit.arrays import Ints, greatest, numbered
 from kinsplit.errors import InputError, SettingsError
-from kinsplit.history.ledger import Kept
+from kinsplit.incremental.ledger import Kept
 from kinsplit.reading import column_types, values
 from kinsplit.reading.canonical import canonical
 from kinsplit.requests import Scoring

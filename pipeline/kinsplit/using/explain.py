@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import breadth_first_order
 from kinsplit.answers import Explanation, Link, Placed
 from kinsplit.arrays import Ints
 from kinsplit.errors import InputError
-from kinsplit.history.ledger import Kept
+from kinsplit.incremental.ledger import Kept
 from kinsplit.output.examples import label_text
 from kinsplit.reading import values
 from kinsplit.runtime import store

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from kinsplit.errors import InputError, SettingsError
-from kinsplit.history.ledger import STATE, Kept, State
+from kinsplit.incremental.ledger import STATE, Kept, State
 from kinsplit.output import claim, hidden, vault
 from kinsplit.output.files import REPORT, SUCCESS, Success
 from kinsplit.output.verify import read_split

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from kinsplit.arrays import Array, Ints
 from kinsplit.errors import InputError, SettingsError
-from kinsplit.history.ledger import Kept
+from kinsplit.incremental.ledger import Kept
 from kinsplit.job import Job
 from kinsplit.names import folded
 from kinsplit.reading import (

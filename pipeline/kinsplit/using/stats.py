@@ -11,7 +11,7 @@ from distributed import Client
 
 from kinsplit.answers import ClassWeight, ColumnStatistics, Components, Statistics
 from kinsplit.errors import InputError, SettingsError
-from kinsplit.history.ledger import Kept
+from kinsplit.incremental.ledger import Kept
 from kinsplit.job import Job
 from kinsplit.kernel import rounding
 from kinsplit.reading import classes, lists, values

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.history import test_histories as histories
-from tests.history.chains import HELD, Chain, World, row_of
+from tests.incremental import test_histories as histories
+from tests.incremental.chains import HELD, Chain, World, row_of
 from tests.reference import KEPT
 
 pytestmark = pytest.mark.slow

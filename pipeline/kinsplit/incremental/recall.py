@@ -16,10 +16,10 @@ from kinsplit.errors import InputError
 from kinsplit.groups import forest, lookup, past
 from kinsplit.groups.known import END, first_id
 from kinsplit.groups.past import ABSENT, NO_FOLD, PAST, Place
-from kinsplit.history import bound, ledger
-from kinsplit.history.ledger import ALONE, ENTRY, NO_DIGEST, Kept
-from kinsplit.history.previous import Previous
-from kinsplit.history.ties import Tied
+from kinsplit.incremental import bound, ledger
+from kinsplit.incremental.ledger import ALONE, ENTRY, NO_DIGEST, Kept
+from kinsplit.incremental.previous import Previous
+from kinsplit.incremental.ties import Tied
 from kinsplit.job import Job
 from kinsplit.names import quoted
 from kinsplit.reading import values

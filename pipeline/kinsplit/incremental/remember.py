@@ -14,9 +14,9 @@ from kinsplit.groups import lookup
 from kinsplit.groups.lookup import VALUE
 from kinsplit.groups.members import Grouped, Members
 from kinsplit.groups.past import Mark, Place
-from kinsplit.history import fits, ledger
-from kinsplit.history.bound import offer_values
-from kinsplit.history.ledger import (
+from kinsplit.incremental import fits, ledger
+from kinsplit.incremental.bound import offer_values
+from kinsplit.incremental.ledger import (
     ALONE,
     ENTRY,
     MOST_CARRIED_ROWS,
@@ -25,8 +25,8 @@ from kinsplit.history.ledger import (
     Proof,
     State,
 )
-from kinsplit.history.previous import Previous, id_shards
-from kinsplit.history.ties import Tied
+from kinsplit.incremental.previous import Previous, id_shards
+from kinsplit.incremental.ties import Tied
 from kinsplit.job import Job
 from kinsplit.output import hidden, manifest
 from kinsplit.output.files import Staged, stage_file

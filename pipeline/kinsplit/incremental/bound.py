@@ -6,10 +6,10 @@ from kinsplit.arrays import find
 from kinsplit.groups import lookup
 from kinsplit.groups.known import END
 from kinsplit.groups.past import Place
-from kinsplit.history import ledger
-from kinsplit.history.ledger import ENTRY, Kept
-from kinsplit.history.previous import Previous
-from kinsplit.history.ties import Tied
+from kinsplit.incremental import ledger
+from kinsplit.incremental.ledger import ENTRY, Kept
+from kinsplit.incremental.previous import Previous
+from kinsplit.incremental.ties import Tied
 from kinsplit.job import Job
 from kinsplit.runtime import exchange
 from kinsplit.runtime.exchange import Exchange, Parcel, Spill, flatten

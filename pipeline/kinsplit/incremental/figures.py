@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 
 from kinsplit.assignment.rules import EXCLUDED, SPLITS
-from kinsplit.history.previous import Previous
-from kinsplit.history.recall import Recalled
-from kinsplit.history.remember import Remembered
+from kinsplit.incremental.previous import Previous
+from kinsplit.incremental.recall import Recalled
+from kinsplit.incremental.remember import Remembered
 from kinsplit.job import Job
 from kinsplit.output.stage import Published
 from kinsplit.report import Bridge, Change, Continuation, Notice, Report, Scoring

@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from kinsplit.history import ledger, remember
+from kinsplit.incremental import ledger, remember
 from kinsplit.kernel.digests import digests
 from kinsplit.tuning import Tuning
 from tests import corpora, reference
-from tests.history.chains import Chain, World
+from tests.incremental.chains import Chain, World
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ import pytest
 
 from kinsplit.tuning import Tuning
 from tests import corpora
-from tests.history.chains import HELD, Chain, World
+from tests.incremental.chains import HELD, Chain, World
 
 pytestmark = pytest.mark.slow
 #: Several blocks and a poor search, so that the seal and the reuse of old work both matter.

@@ -2,8 +2,8 @@
 
 from pydantic import TypeAdapter
 
-from kinsplit.history import ledger
-from kinsplit.history.previous import Previous
+from kinsplit.incremental import ledger
+from kinsplit.incremental.previous import Previous
 from kinsplit.output.files import Staged, stage_file
 from kinsplit.runtime import scratch
 from kinsplit.runtime.tasks import Stage, Task

@@ -8,7 +8,7 @@ import pytest
 from kinsplit import InputError
 from kinsplit.tuning import Tuning
 from tests import corpora, reference
-from tests.history.chains import HELD, Chain, World, row_of
+from tests.incremental.chains import HELD, Chain, World, row_of
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kinsplit.assignment.stage import Continued
 from kinsplit.errors import InputError, SettingsError
-from kinsplit.history.ledger import METHOD, STATE, Kept, State
+from kinsplit.incremental.ledger import METHOD, STATE, Kept, State
 from kinsplit.job import Job
 from kinsplit.output.files import REPORT, Written
 from kinsplit.output.verify import read_split
