@@ -10,9 +10,9 @@ import dask
 import pytest
 
 from kinsplit import Job
-from kinsplit.driver import run_job
 from kinsplit.runtime.cluster import PROFILER, local_client
 from kinsplit.runtime.tasks import Budget, Stage
+from kinsplit.scheduling import run_job
 from kinsplit.tuning import Tuning
 from tests import servers
 from tests.reference import Result
@@ -54,7 +54,8 @@ def split(client, tmp_path):
     numbers = itertools.count()
 
     def run(corpus, tuning=None, **settings):
-        settings.setdefault("output", tmp_path / f"split{next(numbers)}")
+        if "series" not in settings:
+            settings.setdefault("output", tmp_path / f"split{next(numbers)}")
         job = Job(**corpus.settings | settings)
         return Result(corpus, job, run_job(job, client, tuning or Tuning()))
 

@@ -1,5 +1,6 @@
 """Small seeded corpora for tests."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -117,3 +118,21 @@ def visits(folder, ids):
         chart=[f"{n:05}" for n in number],
         staff=[f"['A{n}', 'B{n}']" for n in number],
     )
+
+
+#: The images that the corpus of each week has.
+WEEKS = {1: range(150), 2: range(250), 3: range(30, 350), 4: range(30, 500)}
+
+
+def images(folder, numbers, reuploads=(), cosine=1.0, width=32, **columns):
+    """Unrelated images by their numbers, in place of any earlier shards.
+
+    An image's id is its number, and that of a re-upload is a million more. Three share an album.
+    """
+    shutil.rmtree(folder, ignore_errors=True)
+    number = np.array([*numbers, *reuploads])
+    rng, is_copy = np.random.default_rng(0), np.arange(len(number)) >= len(numbers)
+    vectors = unrelated(rng, number.max() + 1, width)[number]
+    vectors[is_copy] = turned(rng, vectors[is_copy], cosine)
+    columns = {"id": number + 10**6 * is_copy, "image": number, "album": number // 3} | columns
+    return write(folder, vectors, **columns)

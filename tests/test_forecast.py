@@ -9,7 +9,6 @@ import pytest
 from distributed import Client
 
 from kinsplit import Job, SettingsError, forecast
-from kinsplit.driver import run_job
 from kinsplit.forecast import Forecast
 from kinsplit.reading.corpus import Corpus, Embeddings
 from kinsplit.reading.others import Others
@@ -17,6 +16,7 @@ from kinsplit.reading.shards import Shard, Table, usual_block_rows
 from kinsplit.runtime import store
 from kinsplit.runtime.cluster import IDLE_WORKER_BYTES, LOOPBACK_ONLY, Size
 from kinsplit.runtime.tasks import PREFIXES, Stage
+from kinsplit.scheduling import run_job
 from kinsplit.tuning import Tuning
 from tests import corpora
 

@@ -19,7 +19,7 @@ LAYERS += [
     "linking",
     "attempts",
 ]
-LAYERS += ["splitting", "auditing", "calibration", "driver", "using", "inspecting"]
+LAYERS += ["splitting", "auditing", "calibration", "driver", "scheduling", "using", "inspecting"]
 LAYERS += ["scoring", "exporting", "cli"]
 #: These pages name other programs' flags too.
 DEPLOYMENT = {

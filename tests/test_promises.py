@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from kinsplit import Job
-from kinsplit.driver import run_job
 from kinsplit.runtime.cluster import local_client
+from kinsplit.scheduling import run_job
 from tests import corpora, reference
 from tests.corpora import TINY
 

@@ -8,13 +8,13 @@ from kinsplit.inspections import Audit, Calibration
 from kinsplit.job import Job
 from kinsplit.outcome import recorded
 from kinsplit.report import Report
-from kinsplit.requests import Explaining, Exporting, Fitting, Opening, Scoring, Sizing
+from kinsplit.requests import Explaining, Exporting, Fitting, Listing, Opening, Scoring, Sizing
 from kinsplit.version import __version__
 
 if TYPE_CHECKING:
     from distributed import Client
 
-    from kinsplit.answers import Explanation, Exported, Needed, Score, Statistics
+    from kinsplit.answers import Explanation, Exported, History, Needed, Score, Statistics
     from kinsplit.inspection_reports import AuditReport, CalibrationReport
     from kinsplit.using.finished import Path
     from kinsplit.using.split import Split
@@ -32,6 +32,7 @@ __all__ = [
     "calibrate",
     "explain",
     "export",
+    "history",
     "open",
     "run",
     "score",
@@ -44,7 +45,8 @@ def run(job: Job, client: "Client | None" = None) -> Report:
     """Split the corpus that `job` describes, or return the report of the same finished job.
 
     When this returns, every input row is in the manifest once, no group crosses two splits and
-    time runs forward. Otherwise it raises a `KinsplitError`.
+    time runs forward. Otherwise it raises a `KinsplitError`. In a `series` whose corpus has not
+    changed, it returns the latest report, with `unchanged` true.
 
     `client` is used and never closed. Without one, the job's scheduler or a local cluster does
     the work. A local cluster starts processes, so a script needs the usual guard:
@@ -55,7 +57,7 @@ def run(job: Job, client: "Client | None" = None) -> Report:
     """
     with recorded(job.result_file, job.output) as outcome:
         # Dask, Arrow and SciPy take seconds to load, which `--help` should not pay.
-        from kinsplit.driver import run_job
+        from kinsplit.scheduling import run_job
 
         report = run_job(job, client, outcome=outcome)
         outcome.succeed(report)
@@ -89,6 +91,16 @@ def explain(output: "Path", id: object, other_id: object = None, **settings: Any
 
     own = Explaining(**settings)
     return explain.explain(finished.Finished(output, own), own.vault, id, other_id)
+
+
+def history(series: "Path", **settings: Any) -> "History":
+    """The runs of a series: what each changed, and whose scores compare."""
+    from kinsplit.runtime import access
+    from kinsplit.series.history import history
+    from kinsplit.using.finished import absolute
+
+    with access.using(access.Session(access.of(Listing(**settings)))):
+        return history(absolute("ROOT", series))
 
 
 def size(**settings: Any) -> "Needed":

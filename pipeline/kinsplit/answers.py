@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from kinsplit.report import Notice, Section
+from kinsplit.report import Change, Guarantee, Notice, Section, Size
 
 
 class Placed(Section):
@@ -158,9 +158,40 @@ class Statistics(Section):
     output: str
     fitted_on: str
     rows: int
+    #: The rows of the fitted sets that have left the corpus. It is read for columns and vectors.
+    gone_rows: int = 0
     columns: dict[str, ColumnStatistics]
     classes: dict[str, ClassWeight]
     pca: Components | None
+
+
+class Run(Section):
+    """A split of a series, as its log keeps it even after the folder is deleted."""
+
+    #: Its folder in the series.
+    name: str
+    fingerprint: str
+    #: When it joined the series or, if it was there before that began, when it was written.
+    time: datetime | None
+    rows: int
+    sizes: dict[str, Size]
+    guarantee: Guarantee
+    #: Against the split that it continues. A fresh draw has none.
+    changes: dict[str, Change] | None
+    new_rows: int | None
+
+
+class PastRun(Run):
+    #: From 1. Scores on a held-out set compare between the runs that have the same number.
+    test_set: int | None
+    validation_set: int | None
+    is_deleted: bool
+
+
+class History(Section):
+    series: str
+    #: In the order of the chain. The last is the current split.
+    runs: list[PastRun]
 
 
 class Exported(Section):
@@ -168,3 +199,5 @@ class Exported(Section):
     format: str
     rows: dict[str, int]
     files: int
+    #: For each set, its rows that have left the corpus. It is read for columns and keys.
+    gone_rows: dict[str, int]

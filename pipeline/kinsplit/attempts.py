@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 from distributed import Client
 
 from kinsplit.errors import DeniedError, RetryError
-from kinsplit.incremental.previous import check_continues
+from kinsplit.incremental.previous import Previous, check_continues
 from kinsplit.job import Job
 from kinsplit.output import claim as claims
 from kinsplit.output import commit as commits
 from kinsplit.output import input_notices
+from kinsplit.output.claim import Claim
+from kinsplit.output.commit import Commit
 from kinsplit.output.files import PAGE, Staged, stage_file
 from kinsplit.planning import Planned
 from kinsplit.presenting import page
@@ -36,6 +38,11 @@ class Command(NamedTuple):
     produce: Callable[[Runner, Planned, Report], tuple[Findings, list[Staged]]]
     #: Raises if a finished job's report is not one that this job accepts.
     enforce: Callable[[Job, Any], None] = lambda job, report: None
+    #: Raises, before anything is written, if the job must not run where it is.
+    check_place: Callable[[Job, Claim, Previous | None], None] = lambda job, claim, previous: None
+    #: Each raises if the job must not finish: now and then, and before any file is put in place.
+    watch: Callable[[Job, Claim], None] = lambda job, claim: None
+    admit: Callable[[Job, Claim, Commit], None] = lambda job, claim, commit: None
 
 
 def attempt(
@@ -59,6 +66,8 @@ def attempt(
                 runner.done("plan", planned.started)
                 report, files = _reported(runner, _with_text_read(runner, planned), size, command)
                 commit = commits.propose(job.output, claim, report, files)
+            if commit.fingerprint == claim.fingerprint:
+                command.admit(job, claim, commit)
             placing = replace(run, versions_url=None)
             stage = Stage("commit", "", client, budget, placing, watch=watch)
             return commits.complete(stage, job.output, claim, commit)

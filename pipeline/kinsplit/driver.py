@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import cast
 
 from distributed import Client, KilledWorker
 
-from kinsplit import splitting
 from kinsplit.attempts import Command, attempt
 from kinsplit.errors import (
     BrokenPromiseError,
@@ -23,6 +21,7 @@ from kinsplit.errors import (
     UnsplittableError,
 )
 from kinsplit.events import tell
+from kinsplit.incremental import key_names
 from kinsplit.incremental.previous import check_continues, read_previous
 from kinsplit.job import Job
 from kinsplit.outcome import Outcome
@@ -32,11 +31,11 @@ from kinsplit.output.claim import Claim
 from kinsplit.output.files import PENDING, SUCCESS
 from kinsplit.planning import Planned, default_work, with_absolute_urls
 from kinsplit.reading.corpus import describe
-from kinsplit.reading.folders import refuse_lost_shards
+from kinsplit.reading.folders import Stray, refuse_lost_shards
 from kinsplit.reading.headers import read_headers
-from kinsplit.reading.listing import list_corpus
+from kinsplit.reading.listing import Listing, list_corpus
 from kinsplit.reading.others import describe_others
-from kinsplit.report import Findings, Report
+from kinsplit.report import Findings
 from kinsplit.runtime import access, cluster, store
 from kinsplit.runtime.access import Session
 from kinsplit.runtime.checkup import Presence
@@ -44,7 +43,6 @@ from kinsplit.runtime.cluster import Size
 from kinsplit.runtime.work import Work
 from kinsplit.tuning import Tuning
 
-_DEFAULT_TUNING = Tuning()
 #: Once the store itself has failed, it gets no longer than this to answer.
 _LAST_LOOK_S = 5
 
@@ -53,26 +51,22 @@ class _FinishedError(KinsplitError):
     """Another driver has written `_SUCCESS`."""
 
 
-def run_job(
-    job: Job,
-    client: Client | None = None,
-    tuning: Tuning = _DEFAULT_TUNING,
-    outcome: Outcome | None = None,
-) -> Report:
-    return cast("Report", perform(splitting.RUN, job, client, tuning, outcome))
-
-
 def perform(
-    command: Command, job: Job, client: Client | None, tuning: Tuning, outcome: Outcome | None
+    command: Command,
+    job: Job,
+    client: Client | None,
+    tuning: Tuning,
+    outcome: Outcome | None,
+    listed: tuple[Listing, list[Stray]] | None = None,
 ) -> Findings:
-    """`outcome` gets the output and the fingerprint as soon as they are known."""
+    """`outcome` gets the output and the fingerprint once known. `listed` saves a listing."""
     started, outcome = time.perf_counter(), outcome or Outcome()
     with access.using(Session(access.of(job))), ExitStack() as stack:
         job = with_absolute_urls(job)
         for folder in _own_folders(job):
             stack.callback(store.remove_if_empty, folder)
         outcome.output, work = job.output, Work(str(job.work), job.output)
-        listing, strays = list_corpus(job)
+        listing, strays = listed or list_corpus(job)
         own = claims.new_claim(job, claims.with_deleted_previous(job, listing))
         outcome.fingerprint = own.fingerprint
         held, report = claims.inspect(job.output, own)
@@ -88,8 +82,10 @@ def perform(
             corpus = describe(job, headers, tuning)
             others, previous = describe_others(job, headers, corpus), None
             if job.previous:
-                previous = read_previous(job.previous)
+                previous = read_previous(job)
+                key_names.check(job, previous)
                 check_continues(job, corpus, claim.listing, previous)
+            command.check_place(job, claim, previous)
             planned = Planned(
                 job, tuning, work, claim, headers, corpus, others, previous, strays, started
             )
@@ -154,6 +150,7 @@ def _attempts(command: Command, planned: Planned, presence: Presence, size: Size
 
     def watch() -> None:
         check_unfinished()
+        command.watch(planned.job, planned.claim)
         presence.check()
 
     try:

@@ -377,7 +377,10 @@ class Forecast:
             self._by_hash("publish/check-keys", keyed)
         self._by_hash("publish/check-groups", self.corpus.rows)
         self._by_block("publish/links", links)
-        self._on_blocks("publish/remember", 1 + bool(keyed), 6, 0.3e-6)
+        coded = self.job.has_vectors
+        self._on_blocks(
+            "publish/remember", 1 + bool(keyed) + coded, 6 + coded, (0.3 + coded) * 1e-6
+        )
         if keyed:
             self._by_hash("publish/values", keyed)
         self._add("publish/state", 1 + self.job.has_vectors, 2, 0, 0, 0)

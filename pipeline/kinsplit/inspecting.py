@@ -23,6 +23,7 @@ from kinsplit.requests import Reading
 from kinsplit.runtime import access, store
 from kinsplit.runtime.access import Session
 from kinsplit.runtime.work import Work
+from kinsplit.series import log
 from kinsplit.tuning import Tuning
 from kinsplit.using.finished import Finished, Path
 
@@ -32,10 +33,9 @@ _DEFAULT_TUNING = Tuning()
 def audit(job: Audit, client: Client | None, tuning: Tuning = _DEFAULT_TUNING) -> AuditReport:
     origin = None
     with access.using(Session(access.of(job))):
-        if job.splits and store.exists(f"{store.absolute(job.splits)}/{CLAIM}"):
-            made = Finished(
-                job.splits, Reading(storage_option=job.storage_option, patience=job.patience)
-            )
+        url = job.splits and log.resolved(store.absolute(job.splits))
+        if url and store.exists(f"{url}/{CLAIM}"):
+            made = Finished(url, Reading(storage_option=job.storage_option, patience=job.patience))
             job, origin = job.model_copy(update={"splits": f"{made.url}/manifest"}), made.report
             _check_private(job, origin.settings["vault"])
     command = Command(partial(auditing.produce, is_kept=bool(job.output), origin=origin))

@@ -22,6 +22,7 @@ from kinsplit.setting_types import (
     Moment,
     Name,
     Names,
+    Renamings,
     Size,
     StorageOptions,
     TimeFormat,
@@ -44,13 +45,16 @@ _NEEDS = {
     "join_on": ("join",),
     "pair_columns": ("pairs",),
     "reference_metadata": ("group_by",),
-    "roll_forward": ("previous", "time"),
+    "roll_forward": ("time",),
+    "also_previous": ("previous",),
     "fold_seal": ("folds",),
     "trust_row_order": ("embeddings",),
 }
 #: Settings that cannot go together, and why if that is not plain.
 _CONFLICTS = {
     ("embedding_id", "positional_ids"): "",
+    ("series", "previous"): "a series continues its own latest split",
+    ("series", "independent"): "",
     ("stratify_by", "no_stratify"): "",
     ("scheduler", "workers"): "",
     ("scheduler", "worker_memory"): "",
@@ -69,6 +73,8 @@ _CONFLICTS = {
     ("folds", "hold_out_old_groups"): "a group that lasts the whole period fits no forward fold",
     ("folds", "giant_groups"): "pieces of one giant would leak from fold to fold",
 }
+#: Settings that say how a run follows the one before it.
+STEP_SETTINGS = ("previous", "also_previous", "roll_forward", "renamed_key", "dropped_key")
 _NEEDS_TIME = (
     "validation_from",
     "test_from",
@@ -266,12 +272,40 @@ class Job(Settings):
         Literal["exclude", "train"], about("Time", "", "Where rows without a time go.")
     ] = "exclude"
 
+    series: Annotated[
+        Url | None,
+        about(
+            "History",
+            "ROOT",
+            "A folder of splits. Continue its latest, or start it.",
+            changes_answer=False,
+        ),
+    ] = None
     previous: Annotated[
         Url | None, about("History", "OUTPUT", "An earlier split of this corpus, to continue.")
     ] = None
-    roll_forward: Annotated[
-        bool, about("History", "", "Advance its cutoffs, and so draw a new test set.")
+    also_previous: Annotated[
+        Urls, about("History", "OUTPUT", "Another earlier split, whose training rows count too.")
+    ] = ()
+    independent: Annotated[
+        bool,
+        about(
+            "History", "", "Go ahead beside earlier splits that this ignores.", changes_answer=False
+        ),
     ] = False
+    roll_forward: Annotated[
+        bool, about("History", "", "Advance the cutoffs, and so draw a new test set.")
+    ] = False
+    renamed_key: Annotated[
+        Renamings,
+        about("History", "OLD=NEW", "A --group-by key of the last run, and its new name."),
+    ] = ()
+    dropped_key: Annotated[
+        Keys, about("History", "KEY", "A --group-by key of the last run that ties no more rows.")
+    ] = ()
+    forget: Annotated[
+        Url | None, about("History", "TABLE", "Ids whose codes the history must not keep.")
+    ] = None
 
     reference_embeddings: Annotated[
         Urls, about("References", "URL", "Vectors. Rows that pair with one are excluded.")
@@ -281,8 +315,14 @@ class Job(Settings):
     ] = ()
 
     output: Annotated[
-        Url, about("Output", "URL", "The folder for the result.", changes_answer=False)
-    ]
+        Url,
+        about(
+            "Output",
+            "URL",
+            "The folder for the result. Required, unless --series is to number it.",
+            changes_answer=False,
+        ),
+    ] = ""
     work: Annotated[
         Url | None,
         about(
@@ -444,17 +484,22 @@ class Job(Settings):
     @property
     def more_tables(self) -> list[tuple[str, str]]:
         """The tables that only this command reads, each as its flag and its URL."""
-        return []
+        return [("--forget", self.forget)] if self.forget else []
 
     @property
     def more_names(self) -> list[str]:
         """The columns that it may read of those."""
-        return []
+        return ["id", self.id] if self.forget else []
 
     @property
     def link_names(self) -> tuple[str, ...]:
         """What ties rows besides their vectors, in the order of the links' `key` numbers."""
         return (*self.group_by, *(f"--pairs {url}" for url in self.pairs))
+
+    @property
+    def earlier_outputs(self) -> tuple[str, ...]:
+        """The splits whose histories this one takes over, the one that it continues first."""
+        return (self.previous, *self.also_previous) if self.previous else ()
 
     @property
     def keeps_sets(self) -> bool:
@@ -485,6 +530,8 @@ class Job(Settings):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
+        if self.command == "run" and not (self.output or self.series):
+            raise ValueError("--output is required. It is the folder for the result.")
         for (first, second), why in _CONFLICTS.items():
             if self.is_set(first) and self.is_set(second):
                 both = f"{flag(first)} and {flag(second)}"
@@ -507,9 +554,13 @@ class Job(Settings):
             "reference_embeddings",
             "giant_groups",
             "fold_seal",
+            "forget",
         ):
             if self.is_set(name) and not self.has_vectors:
                 raise ValueError(f"{flag(name)} needs --embeddings or --embedding-column.")
+        for name in STEP_SETTINGS:
+            if self.is_set(name) and not (self.previous or self.series):
+                raise ValueError(f"{flag(name)} needs --series or --previous.")
         for name, others in _NEEDS.items():
             if self.is_set(name) and not all(map(self.is_set, others)):
                 raise ValueError(f"{flag(name)} needs {' and '.join(map(flag, others))}.")

@@ -30,6 +30,7 @@ from kinsplit.runtime import exchange
 from kinsplit.runtime.digests import digest
 from kinsplit.runtime.exchange import Parcel, flatten
 from kinsplit.runtime.tasks import Runner
+from kinsplit.seal.deleted import Deleted
 from kinsplit.seal.rounds import Linked
 from kinsplit.seal.stage import Coded, Terms
 from kinsplit.search import near
@@ -86,7 +87,7 @@ class Linker:
         made = digest(listing.joins, job.join_on, job.derive, job.where, job.missing, job.time_zone)
         self.key = digest(shards, made, job.id, job.positional_ids, job.label, job.class_columns)
         self.key = digest(self.key, job.time, job.time_format, job.group_by, job.exact_keys)
-        stored = self.planned.previous.state.key_forms if self.planned.previous else []
+        stored = self.planned.previous.key_forms if self.planned.previous else []
         # What was a cell of its own then may be an item of a list now.
         stored = sorted({*stored, "exact"}) if "cell" in stored else stored
         self.alias_forms = [form for form in stored if form != self.corpus.recipe.key_form]
@@ -112,13 +113,13 @@ class Linker:
 
         recalled, previous = None, self.planned.previous
         if previous:
-            if blocks and previous.proves(job):
+            if blocks:
                 tied = _with_digests(
                     tied, run("digests", self.embedded, ties.digest_vectors, blocks)
                 )
             searched = (self.embedded, job.threshold, job.search_recall)
             self.key = digest(self.key, searched, self.listing.of("--previous"), job.roll_forward)
-            self.key = digest(self.key, previous.keeps_folds(job))
+            self.key = digest(self.key, previous.keeps_folds(job), job.renamed_key)
             dangling = flatten(own.dangling for own in known)
             recalled = run("history", self.key, recall, job, previous, tied, dangling)
             self.links += recalled.links
@@ -132,23 +133,25 @@ class Linker:
         fitted, coded, search_done = None, [], None
         if blocks:
             fitted, fitted_rows, found = self._search(files, blocks, recalled)
-            search_done = Searched(fitted, fitted_rows, [own.cells for own in found.blocks])
+            cells, codes = [own.cells for own in found.blocks], [own.codes for own in found.blocks]
+            search_done = Searched(fitted, fitted_rows, cells, codes)
             self.links += found.links
             coded = [Coded(own, done.codes) for own, done in zip(blocks, found.blocks, strict=True)]
             sources = [
                 s._replace(bad_rows=e.bad_rows) for s, e in zip(sources, found.blocks, strict=True)
             ]
             if not tied[0].vectors:
-                tied = _with_digests(tied, [own.digests for own in found.blocks])
+                tied = _with_digests(tied, [own.identities for own in found.blocks])
         references = self._references(sources, coded, fitted)
         sources = [
             own._replace(matched_rows=flatten(r.matched.rows[n] for r in references))
             for n, own in enumerate(sources)
         ]
         key, listed = digest(self.key, job.undated), flatten(own.links for own in known)
+        absent, deleted = (recalled.absent, recalled.deleted) if recalled else ([], Deleted())
         return Gathered(
-            Linked(key, sources, self.links, coded, fitted, listed),
-            Chain(previous, tied, recalled.absent if recalled else [], search_done),
+            Linked(key, sources, self.links, coded, fitted, listed, deleted),
+            Chain(previous, tied, absent, search_done, deleted),
             recalled,
             references,
             joined,

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from kinsplit.errors import LEAK_EXIT_CODE, InterruptError, KinsplitError, SettingsError
 from kinsplit.inspection_reports import AuditReport
-from kinsplit.report import Findings, Guarantee, Notice, Report, Size
+from kinsplit.report import Findings, Guarantee, Latest, Notice, Report, Size
 from kinsplit.storage_options import scrubbed
 
 
@@ -23,6 +23,9 @@ class Outcome(BaseModel):
     sizes: dict[str, Size] = {}
     guarantee: Guarantee | None = None
     warnings: list[Notice] = []
+    #: With `--series`: its current split, and whether this run has found nothing to do.
+    latest: Latest | None = None
+    unchanged: bool = False
 
     def succeed(self, report: Findings) -> None:
         self.status, self.exit_code = "succeeded", 0
@@ -30,6 +33,7 @@ class Outcome(BaseModel):
         if isinstance(report, Report):
             self.status = "succeeded" if report.guarantee else "planned"
             self.sizes, self.guarantee = report.sizes, report.guarantee
+            self.unchanged = report.unchanged
         if isinstance(report, AuditReport):
             self.sizes = report.sizes
             if not report.passed:

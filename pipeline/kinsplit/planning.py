@@ -36,12 +36,12 @@ def with_absolute_urls(job: Job) -> Job:
     urls = [url.removeprefix("@") for own in inputs.values() for url in own]
     urls += [url.removeprefix("@") for _, url in job.more_tables]
     access.check_options_apply(
-        [*urls, job.output, job.work or "", job.previous or "", job.vault or ""]
+        [*urls, job.output, job.work or "", job.vault or "", *job.earlier_outputs]
     )
     output = store.absolute(job.output)
     vault = job.vault and store.absolute(job.vault)
-    previous = job.previous and store.absolute(job.previous)
-    if vault and any(f"{vault}/".startswith(f"{own}/") for own in (output, previous) if own):
+    earlier = list(dict.fromkeys(map(store.absolute, job.earlier_outputs)))
+    if vault and any(f"{vault}/".startswith(f"{own}/") for own in (output, *earlier)):
         raise SettingsError("--vault must be outside --output and --previous, which get published.")
     work = store.absolute(job.work) if job.work else default_work(output, vault)
     if f"{work}/".startswith(f"{output}/"):
@@ -50,9 +50,11 @@ def with_absolute_urls(job: Job) -> Job:
         raise SettingsError(f"--output {output} is a whole bucket. Name a folder in it.")
     inputs = {name: tuple(map(absolute, own)) for name, own in inputs.items()}
     inputs |= {flag[2:]: absolute(url) for flag, url in job.more_tables}
-    if previous == output:
+    if output in earlier:
         raise SettingsError("--previous is never changed, so --output must be a new folder.")
-    folders = {"output": output, "work": work, "previous": previous, "vault": vault}
+    folders: dict[str, Any] = {"output": output, "work": work, "vault": vault}
+    if earlier:
+        folders |= {"previous": earlier[0], "also_previous": tuple(sorted(earlier[1:]))}
     return job.model_copy(update=folders | inputs)
 
 

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 FORMAT_VERSION = 2
 
@@ -201,7 +201,7 @@ class Bridge(Section):
 class Continuation(Section):
     output: str
     fingerprint: str
-    #: Whether `--roll-forward` has changed the test set, so that scores do not compare.
+    #: Whether `--roll-forward` or a merge has changed the test set, so that scores do not compare.
     new_test_set: bool
     #: Rows that no earlier run has seen, and rows of earlier runs that the corpus now lacks.
     new_rows: int
@@ -217,6 +217,14 @@ class Continuation(Section):
     bridged_rows: int
     #: This run's first thousand.
     bridges: list[Bridge]
+    #: The outputs of `--also-previous`.
+    merged: list[str] = []
+    #: The vectors that have trained and that their ids no longer have, and how many of those ids
+    #: have got another in this run.
+    deleted_codes: int = 0
+    changed_rows: int = 0
+    #: The rows that this run kept from the held-out sets, since they may pair with such a vector.
+    suspect_rows: int = 0
 
 
 class Scoring(Section):
@@ -255,6 +263,8 @@ class Guarantee(Section):
     fold_leaking_share_bound: float | None = None
     #: Of each held-out set, and of `folds`.
     coverage: dict[str, Coverage] = {}
+    #: The rows that have trained, and whose copies cannot be seen once they have left the corpus.
+    unseen_trained_rows: int = 0
 
 
 class Notice(Section):
@@ -308,6 +318,15 @@ class Step(Section):
     count: int
 
 
+class Latest(Section):
+    """The current split of a series: the contents of `latest.json`."""
+
+    output: str
+    fingerprint: str
+    sizes: dict[str, Size]
+    guarantee: Guarantee
+
+
 class Findings(Section):
     """What `report.json` holds, whichever command wrote it."""
 
@@ -349,3 +368,5 @@ class Report(Findings):
     guarantee: Guarantee | None = None
     #: The links that are pairs, by the cosine that they reach.
     curve: list[Step] = []
+    #: Never stored. A run of a series has found nothing to do, and returns its latest report.
+    unchanged: bool = Field(False, exclude_if=lambda value: not value)

@@ -56,6 +56,12 @@ class Reading(Settings):
     patience: Duration = like(Job, "patience")
 
 
+class Listing(Reading):
+    command = "history"
+
+    as_json: bool = like(Job, "as_json")
+
+
 class Explaining(Reading):
     command = "explain"
 

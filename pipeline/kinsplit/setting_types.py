@@ -104,7 +104,7 @@ def _derived_once(derivations: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _as_pairs(value: object) -> object:
-    """A job file may give a table, of names and their expressions."""
+    """A job file may give a table, of names and what follows their =."""
     return [f"{name}={sql}" for name, sql in value.items()] if isinstance(value, Mapping) else value
 
 
@@ -113,6 +113,13 @@ def _key(value: str) -> str:
     if not all(parts):
         raise ValueError("give a column, or several joined by +, such as photographer+day")
     return "+".join(parts)
+
+
+def _renaming(text: str) -> str:
+    old, _, new = text.partition("=")
+    if not (old.strip() and new.strip()):
+        raise ValueError("give the old key, = and the new one, such as patient=patient_id")
+    return f"{_key(old)}={_key(new)}"
 
 
 def _two_columns(value: object) -> object:
@@ -157,6 +164,9 @@ _SEVERAL = (_ONE_OR_MORE, AfterValidator(lambda values: tuple(dict.fromkeys(valu
 Urls = Annotated[tuple[Url, ...], *_SEVERAL]
 Names = Annotated[tuple[Name, ...], *_SEVERAL]
 Keys = Annotated[tuple[Annotated[str, AfterValidator(_key)], ...], *_SEVERAL]
+Renamings = Annotated[
+    tuple[Annotated[str, AfterValidator(_renaming)], ...], *_SEVERAL, BeforeValidator(_as_pairs)
+]
 Values = Annotated[tuple[_Value, ...], *_SEVERAL]
 JoinColumns = Annotated[tuple[Name, ...], _ONE_OR_MORE]
 Derivations = Annotated[

@@ -10,8 +10,9 @@ from kinsplit.errors import UnsplittableError
 from kinsplit.groups.members import Grouped
 from kinsplit.incremental.bridges import name_bridges
 from kinsplit.incremental.figures import continuation, published_before, scoring
+from kinsplit.incremental.forgetting import forget
 from kinsplit.incremental.previous import continued
-from kinsplit.incremental.remember import remember
+from kinsplit.incremental.remember import Chain, Remembered, remember
 from kinsplit.linking import Gathered, Linker
 from kinsplit.output import (
     acceptance,
@@ -29,10 +30,11 @@ from kinsplit.output.manifest import Private
 from kinsplit.output.stage import Published, publish
 from kinsplit.planning import Planned
 from kinsplit.references import listing as matches
-from kinsplit.report import Report
+from kinsplit.report import Notice, Report
 from kinsplit.runtime.tasks import Runner
 from kinsplit.seal import rounds
 from kinsplit.seal.rounds import Sealed
+from kinsplit.series import siblings
 
 
 def _split(runner: Runner, planned: Planned, plan: Report) -> tuple[Report, list[Staged]]:
@@ -58,24 +60,39 @@ def _split(runner: Runner, planned: Planned, plan: Report) -> tuple[Report, list
         )
         raise UnsplittableError("\n".join([str(error), *causes])) from None
     published = runner.run("publish", claim.token, publish, job, corpus, sealed, job.output)
-    files, private, additions, fingerprints = _publish_more(
-        runner, planned, gathered, sealed, published
+    chain, about_forgetting = _without_forgotten(runner, planned, gathered.chain)
+    files, private, additions, remembered = _publish_more(
+        runner, planned, gathered._replace(chain=chain), sealed, published
     )
     additions |= _views(runner, planned, gathered, sealed, published)
-    sections = figures.results(job, linked.fit, sealed, published, fingerprints) | additions
+    sections = figures.results(job, linked.fit, sealed, published, remembered.fingerprints)
+    sections |= additions
     report = plan.model_copy(update=sections | {"inputs": plan.inputs.model_copy(update=inputs)})
-    guarantee = verdict.guarantee(job, report, sealed, published.coverage)
+    guarantee = verdict.guarantee(job, report, sealed, published.coverage, remembered.unseen_rows)
     report = report.model_copy(update={"guarantee": guarantee})
     places = map(corpus.locate, published.bad_positions)
     bad_rows = [f"{shard.name}, row {row}" for shard, row in places]
     warnings = [*about_rows, *notices.notices(job, report, sealed.assignment.picks, bad_rows)]
-    warnings += published_before(job, planned.previous)
+    warnings += [*published_before(job, planned.previous), *about_forgetting]
     report = report.model_copy(update={"warnings": warnings})
     acceptance.enforce(job, report)
     if job.vault:
         arguments = (job.vault, claim.fingerprint, published.private + private)
         runner.run("publish", (claim.token, "vault"), vault.write, *arguments)
     return report, published.files + files
+
+
+def _without_forgotten(
+    runner: Runner, planned: Planned, chain: Chain
+) -> tuple[Chain, list[Notice]]:
+    """The erased codes have served this run, so no copy that they show is ever held out."""
+    if not (listed := planned.others.forgotten):
+        return chain, []
+    files = [tied.files for tied in chain.blocks]
+    arguments = (listed, planned.corpus, files, chain.absent, chain.deleted.codes)
+    left = runner.run("forget", planned.claim.token, forget, *arguments)
+    deleted = chain.deleted._replace(codes=left.codes)
+    return chain._replace(absent=left.absent, deleted=deleted, forgotten=left.rows), left.notices
 
 
 def _views(
@@ -97,8 +114,8 @@ def _views(
 
 def _publish_more(
     runner: Runner, planned: Planned, gathered: Gathered, sealed: Sealed, published: Published
-) -> tuple[list[Staged], list[Private], dict[str, Any], dict[str, str]]:
-    """The files of the history and the matches, their sections, and the sets' fingerprints."""
+) -> tuple[list[Staged], list[Private], dict[str, Any], Remembered]:
+    """The files of the history and the matches, their sections, and the history's counts."""
     job, corpus, token, previous = (
         planned.job,
         planned.corpus,
@@ -122,10 +139,10 @@ def _publish_more(
         if remembered.changes["bridged"]:
             bridges = runner.run("publish", (token, "bridges"), name_bridges, sealed)
         sections["previous"] = continuation(
-            job, previous, gathered.recalled, published, remembered, bridges
+            job, previous, gathered.recalled, published, remembered, bridges, sealed.suspect_rows
         )
     sections["scoring"] = scoring(job, planned.claim.fingerprint, previous, remembered.fingerprints)
-    return files, private, sections, remembered.fingerprints
+    return files, private, sections, remembered
 
 
-RUN = Command(_split, acceptance.enforce)
+RUN = Command(_split, acceptance.enforce, siblings.check_alone)

@@ -139,6 +139,7 @@ def test_the_times_of_train_only_copies_cost_no_other_row(split, tmp_path, day):
 def test_kept_work_does_not_carry_the_folds_of_another_count(split, tmp_path):
     corpus = corpora.write(tmp_path, key=np.arange(200) // 2)
     settings = {"group_by": "key", "previous": split(corpus, group_by="key", folds=5).output}
+    settings["independent"] = True
     shared = settings | {"work": tmp_path / "work", "keep_work": True}
     split(corpus, folds=5, **shared)
     reused, clean = (split(corpus, folds=3, **own).check() for own in (shared, settings))

@@ -119,7 +119,7 @@ def test_minus_one_is_no_label_only_in_a_class_label(split, tmp_path):
     features = {"label": {"names": ["cat", "dog"], "_type": "ClassLabel"}}
     metadata = {"huggingface": json.dumps({"info": {"features": features}})}
     corpora.write_shard(tmp_path, "part-0", corpus.table.replace_schema_metadata(metadata))
-    result = split(corpus, label="label")
+    result = split(corpus, label="label", independent=True)
     assert result.manifest["label"].null_count == result.report.inputs.na_labels == 30
 
 

@@ -8,8 +8,8 @@ import sys
 from contextlib import contextmanager
 
 from kinsplit import Job, KinsplitError
-from kinsplit.driver import run_job
 from kinsplit.events import log
+from kinsplit.scheduling import run_job
 from kinsplit.tuning import Tuning
 
 STAGES = [

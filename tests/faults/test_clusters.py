@@ -8,9 +8,9 @@ import pytest
 from distributed import Client, LocalCluster
 
 from kinsplit import Job, RetryError, SettingsError, __version__
-from kinsplit.driver import run_job
 from kinsplit.runtime import checkup
 from kinsplit.runtime.cluster import LOOPBACK_ONLY, PROFILER, local_client
+from kinsplit.scheduling import run_job
 from tests import servers
 from tests.faults.grid import TUNING
 

@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from kinsplit import Job
-from kinsplit.driver import run_job
 from kinsplit.output.verify import verify
+from kinsplit.scheduling import run_job
 from tests import corpora
 from tests.faults.grid import SETTINGS, TUNING
 from tests.reference import rows_by_id

@@ -127,7 +127,7 @@ def test_json_lines_may_have_a_value_or_a_list_but_no_record(split, tmp_path):
     assert (groups.count, groups.largest_rows) == (28, 3)
     path.write_text("\n".join([*lines, '{"id": 30, "k": {"name": "a"}}']))
     with pytest.raises(InputError, match=r"row 30.*a record"):
-        split(corpus, metadata=path, group_by="k")
+        split(corpus, metadata=path, group_by="k", independent=True)
 
 
 def test_keys_that_draw_on_one_pool_are_told_how_to_become_one(split, tmp_path):

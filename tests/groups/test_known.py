@@ -66,7 +66,7 @@ def test_a_pair_may_spell_an_id_another_way_and_ids_stay_exact(split, tmp_path):
     assert split(corpus, pairs=path, exact_keys=True).report.inputs.pairs[0].ties == 1
     path.write_text("id_a,id_b\nA.JPG,im2.jpg\n")
     with pytest.raises(InputError, match=r"no row has the id 'A\.JPG', and several"):
-        split(corpus, pairs=path)
+        split(corpus, pairs=path, independent=True)
 
 
 @pytest.mark.parametrize("columns", ["a", "a,b,c", "a,A", "a,", ["a,b", "c"], 3])

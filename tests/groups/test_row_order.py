@@ -33,7 +33,7 @@ def test_swapped_shards_are_named(split, tmp_path, setting):
     assert "agree with them in 5 of 5 shards." in report.guarantee.statement
     swap(tmp_path, 1, 3)
     with pytest.raises(InputError, match="in 3 of 5 shards") as refusal:
-        split(corpus, **{setting: "value"})
+        split(corpus, **{setting: "value"}, independent=True)
     named = [n for n in range(5) if f"part-{n}.parquet and " in str(refusal.value)]
     assert named == [1, 3]
     report = split(corpus, **{setting: "value"}, trust_row_order=True).report

@@ -1,16 +1,21 @@
 """A corpus that changes between runs, and the rules of a chain, held against its whole history."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from kinsplit import Job
+from kinsplit.scheduling import run_job
 from tests import corpora, reference
 from tests.reference import KEPT
 
 HELD = KEPT[1:]
 OWN_FAULTS = ("filtered", "bad_embedding")
+#: How far below the threshold the whole code of a deleted row may leave a doubt.
+DOUBT = 0.03
 
 
 class World:
@@ -97,6 +102,9 @@ class Chain:
         self.members, self.retired, self.trained_values = {}, set(), set()
         #: Rows that have trained, or that some run found in a group with such a row or value.
         self.tainted = set()
+        #: Every vector that has trained, by its row and bytes, and the rows that may be taken for
+        #: a copy of one that is gone, or for a row in a group with such a copy.
+        self.trained_vectors, self.coded_vectors, self.doubted = {}, {}, set()
 
     def rows(self, split):
         return [row for row, own in self.now.items() if own == split]
@@ -106,15 +114,31 @@ class Chain:
 
     def run(self, is_shuffled=False, **once):
         settings = self.settings | once
-        if self.last:
+        if self.last and "series" not in settings:
             settings["previous"] = self.last.output
         if self.world.known:
             settings["pairs"] = self.world.write_known()
-        result = self._split(self.world.write(is_shuffled), self.tuning, **settings).check()
+        return self.accept(self._split(self.world.write(is_shuffled), self.tuning, **settings))
+
+    def race(self, client, is_shuffled=False, **once):
+        """Two drivers of different jobs start at once on the series."""
+        corpus, settings = self.world.write(is_shuffled), self.settings | once
+        settings |= {"pairs": self.world.write_known()} if self.world.known else {}
+        jobs = [Job(**corpus.settings | settings, seed=seed) for seed in (1, 2)]
+        with ThreadPoolExecutor(2) as pool:
+            reports = list(pool.map(lambda job: run_job(job, client, self.tuning), jobs))
+        results = [reference.Result(corpus, *own) for own in zip(jobs, reports, strict=True)]
+        results.sort(key=lambda own: own.report.previous.output != self.last.report.output)
+        return list(map(self.accept, results))[0]
+
+    def accept(self, result):
+        result.check()
         rows = [row_of(name) for name in result["id"]]
         now = dict(zip(rows, result["split"], strict=True))
         self._reasons = dict(zip(rows, result["reason"], strict=True))
         if self.last:
+            assert result.report.previous.fingerprint == self.last.report.fingerprint
+            self._check_contents(result, rows)
             self._check_moves(result, now)
             if not result.job.roll_forward:
                 self._check_groups(result, rows, now)
@@ -125,6 +149,19 @@ class Chain:
     def _values(self, result, row):
         own = ((key, self.world.columns[key][row]) for key in result.job.group_by)
         return {(key, value) for key, value in own if value}
+
+    def _check_contents(self, result, rows):
+        vectors, threshold = result.corpus.vectors, result.job.threshold
+        held = vectors[result.rows("test") | result.rows("validation")]
+        assert not reference.pairs(held, np.array([*self.trained_vectors.values()]), threshold)
+        present = {(row, vector.tobytes()) for row, vector in zip(rows, vectors, strict=True)}
+        gone = [vector for key, vector in self.trained_vectors.items() if key not in present]
+        assert result.report.previous.deleted_codes >= len(gone)
+        # A row that has trained has a code for each later vector, even if it is then excluded.
+        gone += [v for key, v in self.coded_vectors.items() if key not in present]
+        if gone:
+            near = reference.pairs(vectors, np.array(gone), threshold - DOUBT)
+            self.doubted |= {rows[n] for n, _ in near}
 
     def _check_moves(self, result, now):
         for row, split in now.items():
@@ -161,7 +198,8 @@ class Chain:
 
     def _may_be_trained(self, result, rows):
         return any(
-            row in self.tainted or self._values(result, row) & self.trained_values for row in rows
+            row in self.tainted | self.doubted or self._values(result, row) & self.trained_values
+            for row in rows
         )
 
     def _check_report(self, result, now):
@@ -203,4 +241,10 @@ class Chain:
             groups[r] for r in now if r in tainted or self._values(result, r) & self.trained_values
         }
         self.tainted = tainted | {row for row in now if groups[row] in bound}
+        doubted = {groups[row] for row in self.doubted & now.keys()}
+        self.doubted |= {row for row in now if groups[row] in doubted}
+        for row, vector in zip(now, result.corpus.vectors, strict=True):
+            if "train" in self.been[row]:
+                kept = self.trained_vectors if now[row] == "train" else self.coded_vectors
+                kept[row, vector.tobytes()] = vector
         self.last, self.now = result, now

@@ -1,6 +1,7 @@
 """Random histories, each run of which is held against brute force and all earlier runs."""
 
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -25,6 +26,16 @@ def add(chain, world):
 
 def delete(chain, world):
     world.set_present(world.some(6) + world.some(4, held_rows(chain)), False)
+
+
+def reupload(chain, world):
+    """Training images go, and they and others that went earlier come back under new ids."""
+    world.set_present(world.some(20, chain.rows("train")) + world.some(6, held_rows(chain)), False)
+    gone = world.some(24, np.flatnonzero(np.logical_not(world.present)))
+    world.add_copies(
+        gone, np.where(np.arange(len(gone)) % 2, 1, world.rng.uniform(0.9, 1, len(gone)))
+    )
+    world.add_unrelated(4)
 
 
 def restore(chain, world):
@@ -60,6 +71,7 @@ def change_albums(chain, world):
         world.columns["album"][row] = world.rng.choice([None, world.rng.choice(albums)])
     if world.rng.random() < 0.3:
         chain.settings["group_by"] = [] if chain.settings["group_by"] else ["album"]
+        chain.settings["dropped_key"] = [] if chain.settings["group_by"] else ["album"]
 
 
 def change_known_pairs(chain, world):
@@ -67,14 +79,13 @@ def change_known_pairs(chain, world):
 
 
 EVENTS = [add, delete, restore, reshard, bridge, relabel, change_threshold]
-EVENTS += [change_vectors, change_albums, change_known_pairs]
+EVENTS += [change_vectors, change_albums, change_known_pairs, reupload, reupload]
 
 
-def play(split, folder, seed, runs, is_timed=False):
+def play(split, client, folder, seed, runs, is_timed=False):
     world, seen = World(folder, seed), Counter()
-    chain = Chain(
-        split, world, ROUGH, max_excluded_share=1, **{"time": "taken"} if is_timed else {}
-    )
+    settings = {"series": folder / "splits", "max_excluded_share": 1}
+    chain = Chain(split, world, ROUGH, **settings, time="taken" if is_timed else None)
     chain.run()
     events = np.concatenate([world.rng.permutation(EVENTS) for _ in range(runs)])
     for turn in range(runs):
@@ -83,18 +94,20 @@ def play(split, folder, seed, runs, is_timed=False):
             event(chain, world)
         if is_rolling := is_timed and turn % 3 == 1:
             world.add_unrelated(60)
-        report = chain.run(reshard in own, roll_forward=is_rolling).report
+        run = partial(chain.race, client) if turn % 3 == 2 else chain.run
+        report = run(reshard in own, roll_forward=is_rolling).report
+        seen.update(suspects=report.previous.suspect_rows)
         seen.update(report.excluded)
         seen.update(near="near" in report.timings, added=report.previous.changes["test"].added)
     return seen
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_a_random_history_keeps_every_rule(split, tmp_path, seed):
-    seen = play(split, tmp_path, seed, runs=6)
-    assert all(seen[name] for name in ("bridge", "surplus", "near", "added"))
+def test_a_random_history_keeps_every_rule(split, client, tmp_path, seed):
+    seen = play(split, client, tmp_path, seed, runs=8)
+    assert all(seen[name] for name in ("bridge", "surplus", "near", "added", "suspects"))
 
 
-def test_a_random_history_with_time_keeps_every_rule(split, tmp_path):
-    seen = play(split, tmp_path, 2, runs=5, is_timed=True)
-    assert all(seen[name] for name in ("outside_window", "added"))
+def test_a_random_history_with_time_keeps_every_rule(split, client, tmp_path):
+    seen = play(split, client, tmp_path, 2, runs=8, is_timed=True)
+    assert all(seen[name] for name in ("outside_window", "added", "suspects"))

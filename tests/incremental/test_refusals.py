@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from kinsplit import InputError, Job, OutputTakenError, SettingsError
-from kinsplit.driver import run_job
+from kinsplit.scheduling import run_job
 from tests import corpora
 
 ROWS = 120
@@ -43,7 +43,7 @@ def timed(tmp_path_factory, client):
         ({"test_from": "2024-04-25"}, SettingsError, "cutoff at 2024-04-06.*--roll-forward"),
         ({"test_from": "2024-02-01", "roll_forward": True}, SettingsError, "never go back"),
         ({"previous": "nowhere"}, InputError, "nowhere is not a split.*leave it out"),
-        ({"previous": None, "roll_forward": True}, SettingsError, "needs --previous and --time"),
+        ({"previous": None, "roll_forward": True}, SettingsError, "needs --series or --previous"),
         ({"derive": ["id=id::varchar || '.jpg'"]}, InputError, "such as '0.jpg'.*such as '0'"),
         ({"where": ["other < 90"]}, InputError, "test set would be empty: it keeps no.*--where"),
     ],

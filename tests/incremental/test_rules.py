@@ -220,7 +220,8 @@ def test_the_order_of_a_keys_parts_changes_nothing(split, tmp_path):
     settings = {"group_by": ["B+a"], "validation_size": 0, "max_held_out_share": 0.4}
     result = split(keyed(tmp_path / "next", ids), **settings, previous=first.output)
     assert np.array_equal(result["split"], first["split"])
-    unkeyed = split(result.corpus, **settings | {"group_by": []}, previous=first.output)
+    dropped = {"group_by": [], "dropped_key": "b+a", "independent": True}
+    unkeyed = split(result.corpus, **settings | dropped, previous=first.output)
     assert "480 rows have left train" in unkeyed.warnings["replaced_rows"]
 
     shutil.rmtree(first.output)

@@ -64,6 +64,7 @@ def test_its_vault_is_scored_within_its_ledgers_budget_and_continued(split, corp
 def test_values_that_it_remembered_stay_remembered(split, tmp_path, key):
     """Patients 50 to 99 have left the corpus, and all but the five in test had trained."""
     previous, settings = STORED / "continued", {"group_by": key, "validation_size": 0}
+    settings["dropped_key"] = [other for other in KEYS if other != key]
     for step, ids in enumerate([range(100), [*range(100), *range(1100, 1200)]]):
         corpus = corpora.visits(tmp_path / str(step), ids)
         result = split(corpus, previous=previous, test_size=90, **settings)
@@ -75,7 +76,9 @@ def test_values_that_it_remembered_stay_remembered(split, tmp_path, key):
 def test_a_value_that_it_remembered_is_known_within_a_list(split, tmp_path):
     corpus = corpora.visits(tmp_path, [*range(100), *range(1100, 1200)])
     settings = {"group_by": "patient", "derive": "patient=[patient]", "validation_size": 0}
-    result = split(corpus, previous=STORED / "continued", test_size=90, **settings)
+    result = split(
+        corpus, previous=STORED / "continued", test_size=90, dropped_key=KEYS[1:], **settings
+    )
     assert result.rows("test")[100:].sum() == 10
 
 

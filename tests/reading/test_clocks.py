@@ -89,7 +89,7 @@ def test_the_present_is_when_the_shards_were_written(split, tmp_path):
     def written_in(year, **more):
         for path in tmp_path.glob("metadata/*"):
             os.utime(path, (datetime(year, 6, 1, tzinfo=UTC).timestamp(),) * 2)
-        return split(corpus, **settings, **more)
+        return split(corpus, **settings, **more, independent=True)
 
     result = written_in(2028)
     assert np.flatnonzero(result["reason"] == "undated").tolist() == list(range(600, 632))

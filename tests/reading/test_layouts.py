@@ -14,10 +14,10 @@ import pytest
 
 from kinsplit import InputError, Job, SettingsError
 from kinsplit.cli.options import make_job
-from kinsplit.driver import run_job
 from kinsplit.reading import npz, snapshots
 from kinsplit.runtime import store
 from kinsplit.runtime.tasks import Budget, Task
+from kinsplit.scheduling import run_job
 from tests import corpora, reference
 
 JOBS = Path(__file__).parents[2] / "jobs"

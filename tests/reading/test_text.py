@@ -12,8 +12,8 @@ import pyarrow as pa
 import pytest
 
 from kinsplit import InputError, Job
-from kinsplit.driver import run_job
 from kinsplit.reading import delimited, text
+from kinsplit.scheduling import run_job
 
 LONG = "123456789012345678901234567890123456789"
 ROWS = [

@@ -66,7 +66,7 @@ def test_the_constants_are_those_of_train_alone(split, client, columns, tmp_path
     corpora.write_shard(tmp_path, "a-new-one", made.corpus.table[:9], columns["vectors"][:9])
     assert kinsplit.stats(made.output, **settings) == own
     corpora.write(tmp_path, **columns, id=np.arange(1200)[::-1])
-    with pytest.raises(InputError, match="no longer has the id"):
+    with pytest.raises(InputError, match=r"id '\d' is now in several rows"):
         kinsplit.stats(made.output, pca=2)
 
 

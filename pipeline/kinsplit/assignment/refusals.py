@@ -36,6 +36,9 @@ def empty(job: Job, name: str, grouping: Grouping, limit: int, counts: Census) -
     if job.keeps_sets:
         causes = ["a changed key or threshold", *["--where"] * bool(job.where)]
         causes += ["a reference"] * job.has_references + ["--gap"] * bool(job.gap)
+        causes += ["copies of deleted training rows"] * job.has_vectors
+        if job.also_previous:
+            causes = [f"training in {len(job.also_previous):,} other splits", *causes]
         return UnsplittableError(
             f"The {name} set would be empty: it keeps no row from {job.previous}, and no wholly "
             f"new group can top it up. If it had rows, check whether {' or '.join(causes)} took "

@@ -9,7 +9,7 @@ from kinsplit.assignment.rules import EXCLUDED, SPLITS
 from kinsplit.auditing.given import Given, id_name, listed_table
 from kinsplit.auditing.judging import Judged
 from kinsplit.inspections import Audit
-from kinsplit.job import Job
+from kinsplit.job import STEP_SETTINGS, Job
 from kinsplit.names import folded
 from kinsplit.planning import Planned
 from kinsplit.reading import columns, sql
@@ -36,18 +36,24 @@ def repair(
         settings, keeps_sets = _continued(job, own, origin)
     else:
         settings, keeps_sets = _anew(job, own, planned, given, judged)
-    words = _words(settings | {"output": f"{job.output}-repaired"})
+    words = _words(
+        settings | {"output": None if "series" in settings else f"{job.output}-repaired"}
+    )
     return Repair(f"kinsplit run {' '.join(map(_quoted, words))}", keeps_sets)
 
 
 def _continued(job: Audit, own: dict[str, Any], origin: Report) -> tuple[dict[str, Any], bool]:
     """With all that the output was made with. Continuing it retires the rows that leak."""
-    old = Job(**given_only(origin.settings))
-    settings = old.answer_settings() | own | {"previous": None, "roll_forward": None}
+    once = dict.fromkeys([*STEP_SETTINGS, "series", "forget"])
+    old = Job(**given_only(origin.settings | once))
+    settings = old.answer_settings() | own
     settings |= (
         {"max_excluded_share": old.max_excluded_share} if old.is_set("max_excluded_share") else {}
     )
     if keeps_sets := bool(old.time) == bool(job.time) and old.giant_groups == "train":
+        settings["group_by"] = list(dict.fromkeys([*old.group_by, *job.group_by]))
+        if origin.settings.get("series"):
+            return settings | {"series": str(job.splits).rsplit("/", 2)[0]}, keeps_sets
         return settings | {"previous": str(job.splits).removesuffix("/manifest")}, keeps_sets
     return settings | {"giant_groups": None}, keeps_sets
 

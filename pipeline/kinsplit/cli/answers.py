@@ -4,8 +4,10 @@ from kinsplit.answers import (
     Estimate,
     Explanation,
     Exported,
+    History,
     Link,
     Needed,
+    PastRun,
     Placed,
     Score,
     Statistics,
@@ -121,6 +123,8 @@ def of_score(answer: Score) -> str:
 
 def of_statistics(answer: Statistics) -> str:
     lines = [f"Fitted on {answer.fitted_on}: {answer.rows:,} rows", ""]
+    if answer.gone_rows:
+        lines.insert(1, f"{answer.gone_rows:,} rows have left the corpus, and are left out.")
     if answer.columns:
         table = [["column", "count", "missing", "mean", "std", "median"]]
         for name, own in answer.columns.items():
@@ -142,6 +146,37 @@ def of_statistics(answer: Statistics) -> str:
     return "\n".join(lines).rstrip()
 
 
+def _set_of(run: PastRun, name: str) -> str:
+    """Its rows, and those that have come and gone."""
+    text = f"{run.sizes[name].rows:,}"
+    change = run.changes[name] if run.changes else None
+    if change and (change.added or change.removed or change.retired):
+        return f"{text} (+{change.added:,} -{change.removed + change.retired:,})"
+    return text
+
+
+def of_history(answer: History) -> str:
+    sets = ("train", "validation", "test")
+    table = [["run", "time (UTC)", "rows", "new", *sets, "test set"]]
+    for run in answer.runs:
+        name = brief(run.name, 40) + (" (deleted)" if run.is_deleted else "")
+        time = f"{run.time:%Y-%m-%d %H:%M}" if run.time else ""
+        new = "fresh draw" if run.new_rows is None else f"{run.new_rows:,}"
+        cells = [_set_of(run, name) for name in sets]
+        table.append([name, time, f"{run.rows:,}", new, *cells, str(run.test_set or "")])
+    lines, last = aligned(filled(table)), answer.runs[-1]
+    lines.append(entry("Latest", f"{answer.series}/{last.name}"))
+    if last.test_set:
+        same = [brief(run.name, 40) for run in answer.runs[:-1] if run.test_set == last.test_set]
+        names = ", ".join(same if len(same) < 5 else [same[0], "...", same[-1]])
+        text = "Test scores compare between runs with the same test set: the latest with"
+        lines.append(entry("Scores", f"{text} {names or 'no other'}."))
+    return "\n".join(lines)
+
+
 def of_export(answer: Exported) -> str:
     rows = ", ".join(f"{count:,} {name}" for name, count in answer.rows.items())
-    return printable(f"{rows} rows written to {answer.destination}")
+    text = printable(f"{rows} rows written to {answer.destination}")
+    if gone := ", ".join(f"{count:,} {name}" for name, count in answer.gone_rows.items()):
+        return f"{text}\n{gone} rows have left the corpus, and are left out."
+    return text

@@ -27,7 +27,7 @@ def cli() -> None:
 
 for command in (jobs.run, jobs.audit, jobs.calibrate, uses.explain, uses.verify):
     cli.add_command(command)
-for command in (uses.size, uses.score, uses.stats, uses.export):
+for command in (uses.size, uses.score, uses.stats, uses.export, uses.history):
     cli.add_command(command)
 
 

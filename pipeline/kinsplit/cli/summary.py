@@ -85,9 +85,15 @@ def _plan(report: Report) -> list[str]:
 def summary(report: Report) -> str:
     if report.guarantee is None:
         return "\n".join(_plan(report) + warned(report.warnings))
-    lines = [printable(f"{report.inputs.rows:,} rows split into {report.output}"), ""]
-    lines += aligned(tables.sizes(report))
-    notes = [*tables.run_notes(report), ("Guarantee", report.guarantee.statement)]
+    title, notes = (
+        f"{report.inputs.rows:,} rows split into {report.output}",
+        tables.run_notes(report),
+    )
+    if report.unchanged:
+        title = f"Nothing changed, so no new split is written. The latest is {report.output}"
+        notes = []
+    lines = [printable(title), "", *aligned(tables.sizes(report))]
+    notes = [*notes, ("Guarantee", report.guarantee.statement)]
     return "\n".join([*lines, *(entry(*own) for own in notes), *_ending(report)])
 
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 import kinsplit
 from kinsplit.cli import answers, options, progress, summary
 from kinsplit.presenting.tables import printable
-from kinsplit.requests import Explaining, Exporting, Fitting, Reading, Scoring, Sizing
+from kinsplit.requests import Explaining, Exporting, Fitting, Listing, Reading, Scoring, Sizing
 
 A = TypeVar("A", bound=BaseModel)
 _OUTPUT = click.argument("output", metavar="OUTPUT")
@@ -29,17 +29,30 @@ def verify(output: str, **flags: Any) -> None:
     """Check a finished output against the checksums in its _SUCCESS. Exits 3 if it differs."""
     from kinsplit.output.verify import verify
     from kinsplit.runtime import access
+    from kinsplit.series import log
+    from kinsplit.series.history import check as check_log
     from kinsplit.using.finished import absolute
 
     settings = Reading(**options.flagged(flags))
     with progress.shown(), access.using(access.Session(access.of(settings))):
-        success = verify(absolute("OUTPUT", output))
+        url = absolute("OUTPUT", output)
+        success = verify(current := log.resolved(url))
+        if current != url:
+            check_log(url, success.fingerprint)
+            output = current
     click.echo(
         printable(
             f"{output} is as it was written: {len(success.files):,} files, format version "
             f"{success.format_version}, fingerprint {success.fingerprint}."
         )
     )
+
+
+@click.command(params=options.options_of(Listing))
+@click.argument("root", metavar="ROOT")
+def history(root: str, **flags: Any) -> None:
+    """List the runs of a series, what each changed, and whose scores compare."""
+    _answer(kinsplit.history, answers.of_history, flags, root)
 
 
 @click.command(params=options.options_of(Explaining))

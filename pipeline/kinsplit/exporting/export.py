@@ -55,7 +55,14 @@ def export(finished: Finished, destination: outputs.Path, settings: Exporting) -
                 _upload(
                     {path: f"{url}/{path.relative_to(own)}".removesuffix("/.") for path in files}
                 )
-    return Exported(destination=url, format=settings.format, rows=rows, files=len(files))
+        gone = {name: n for name in _written_sets(settings) if (n := sets.find(name).gone_rows)}
+    return Exported(
+        destination=url, format=settings.format, rows=rows, files=len(files), gone_rows=gone
+    )
+
+
+def _written_sets(settings: Exporting) -> Sequence[str]:
+    return SPLITS if settings.format == "csv" else SPLITS[:EXCLUDED]
 
 
 def _check_hidden(settings: Mapping[str, Any], wanted: Sequence[tuple[str, str]]) -> None:
@@ -101,8 +108,8 @@ def _upload(files: dict[Path, str]) -> None:
 def _write(path: Path, finished: Finished, settings: Exporting, sets: Sets) -> dict[str, int]:
     """Returns the rows of each set that was written."""
     report, is_csv = finished.report, settings.format == "csv"
-    names = SPLITS if is_csv else SPLITS[:EXCLUDED]
-    rows = {name: report.sizes[name].rows for name in names if report.sizes[name].rows}
+    left = ((n, report.sizes[n].rows - sets.find(n).gone_rows) for n in _written_sets(settings))
+    rows = {name: count for name, count in left if count}
 
     def keyed(name: str) -> Iterator[pa.Table]:
         last = sets.schema.names[-1] if settings.key else "id"
@@ -130,5 +137,5 @@ def _write(path: Path, finished: Finished, settings: Exporting, sets: Sets) -> d
     else:
         hides_test = any(map(outputs.is_hidden, finished.under("manifest/test")))
         by_set = {name: keyed(name) for name in rows}
-        keys.write_key_lists(path, by_set, finished.state.starts, hides_test=hides_test)
+        keys.write_key_lists(path, by_set, sets.shards, hides_test=hides_test)
     return rows

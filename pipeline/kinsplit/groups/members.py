@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kinsplit.arrays import INDEX, Array, Ints, Mask, Records, records
-from kinsplit.groups.past import PAST, unknown
+from kinsplit.groups.past import PAST, Mark, Place, unknown
 from kinsplit.reading.classes import LISTED
 from kinsplit.reading.row_files import RowFiles
 from kinsplit.reading.shards import Block
@@ -119,6 +119,9 @@ class Source(NamedTuple):
     cut_url: str | None = None
     #: Each split with held-out pieces, and the rows that pair with one.
     near_rows: Sequence[tuple[int, list[Parcel]]] = ()
+    #: The rows that were compared with the codes of deleted training rows, and those that may pair.
+    screened_rows: Sequence[Parcel] = ()
+    suspect_rows: Sequence[Parcel] = ()
 
     def load(self) -> Rows:
         rows = self.files.load()
@@ -126,6 +129,11 @@ class Source(NamedTuple):
         bad[exchange.load(self.bad_rows, INDEX)] = True
         matched[exchange.load(self.matched_rows, INDEX)] = True
         past = scratch.read_array(self.past_url, PAST) if self.past_url else unknown(len(rows))
+        if self.screened_rows:
+            past, suspects = past.copy(), exchange.load(self.suspect_rows, INDEX)
+            past["clear"][exchange.load(self.screened_rows, INDEX)] = True
+            for name, value in (("clear", False), ("limit", Place.TRAIN), ("mark", Mark.TRAIN)):
+                past[name][suspects] = value
         counted = rows["labelled"] & ~bad & ~matched
         if self.timed:
             counted &= rows["time"] != UNDATED

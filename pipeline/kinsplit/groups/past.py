@@ -35,6 +35,15 @@ class Mark(IntEnum):
     NEW = 5
 
 
+class Memory(IntEnum):
+    """Whether the history can see copies of an id's vector. Outputs store these numbers."""
+
+    NO_CODE = 0
+    CODED = 1
+    #: `--forget` has named it, so it never has a code again.
+    FORGOTTEN = 2
+
+
 #: The `was` of a row that the previous run did not have.
 ABSENT = -1
 NEVER_USED, NO_FOLD = 3, 127
@@ -53,15 +62,17 @@ PAST = np.dtype(
         ("fresh", bool),
         #: Whether it is sealed already against all rows that are not fresh.
         ("proved", bool),
+        #: Whether it is known to pair with no deleted training row.
+        ("clear", bool),
+        ("memory", np.int8),
     ]
 )
 
 
 def unknown(rows: int) -> Records:
     """The past of rows that have none."""
-    one = np.array(
-        [(Place.NEW, Place.TEST, Mark.NEW, ABSENT, NEVER_USED, NO_FOLD, True, False)], PAST
-    )
+    fields = (Place.NEW, Place.TEST, Mark.NEW, ABSENT, NEVER_USED, NO_FOLD, True, False, True)
+    one = np.array([(*fields, Memory.NO_CODE)], PAST)
     return np.tile(one.view(np.int8), rows).view(PAST)
 
 
@@ -74,6 +85,6 @@ def is_held_out(places: Array) -> Mask:
 def marks(place: Array, limit: Array) -> Array:
     result = np.where(limit == Place.VALIDATION.value, Mark.NOT_TEST, Mark.NEW)
     result[place != Place.NEW.value] = Mark.OLD
-    np.copyto(result, place, where=is_held_out(place))
+    np.copyto(result, np.minimum(place, limit), where=is_held_out(place))
     result[limit == Place.TRAIN.value] = Mark.TRAIN
     return result

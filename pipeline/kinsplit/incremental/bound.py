@@ -10,23 +10,22 @@ from kinsplit.incremental import ledger
 from kinsplit.incremental.ledger import ENTRY, Kept
 from kinsplit.incremental.previous import Previous
 from kinsplit.incremental.ties import Tied
-from kinsplit.job import Job
 from kinsplit.runtime import exchange
 from kinsplit.runtime.exchange import Exchange, Parcel, Spill, flatten
 from kinsplit.runtime.tasks import Stage, Task
 
 
 def by_values(
-    stage: Stage, job: Job, previous: Previous, blocks: Sequence[Tied]
+    stage: Stage, naming: lookup.Naming, previous: Previous, blocks: Sequence[Tied]
 ) -> Iterable[list[Parcel]]:
     """For each block, what `lookup.found` needs to find its rows with a value that trained."""
-    files = previous.under(ledger.VALUES)
-    if not (job.group_by and files):
+    files = previous.in_all(ledger.VALUES)
+    if not (naming.keys and files):
         return [[] for _ in blocks]
     own, listed = [tied.in_all_forms for tied in blocks], ledger.value_count(files)
     to = lookup.plan(stage.budget, own, listed)
     sent = flatten(stage.map("offer-values", offer_values, [(file, to) for file in files]))
-    return lookup.look_up(stage, own, lookup.Naming(job.group_by), to, sent)
+    return lookup.look_up(stage, own, naming, to, sent)
 
 
 def offer_values(task: Task, file: Kept, to: Exchange) -> list[Spill]:

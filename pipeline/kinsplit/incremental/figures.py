@@ -20,6 +20,7 @@ def continuation(
     published: Published,
     remembered: Remembered,
     bridges: list[Bridge],
+    suspect_rows: int,
 ) -> Continuation:
     changes = {}
     for name in SPLITS[:EXCLUDED]:
@@ -28,18 +29,23 @@ def continuation(
         added = published.rows[name] - kept
         changes[name] = Change(kept=kept, added=added, removed=removed, retired=retired)
     old_test = previous.report.sizes["test"].fingerprint
+    is_redrawn = job.roll_forward or bool(previous.merged)
     return Continuation(
         output=previous.output,
         fingerprint=previous.report.fingerprint,
-        new_test_set=job.roll_forward and remembered.fingerprints.get("test") != old_test,
+        new_test_set=is_redrawn and remembered.fingerprints.get("test") != old_test,
         new_rows=recalled.new_rows,
         absent_rows=exchange.count(recalled.absent),
-        has_exact_values=previous.state.key_forms != ["canonical"],
+        has_exact_values=previous.key_forms != ["canonical"],
         fresh_rows=recalled.fresh_rows * job.has_vectors,
         late_rows=published.late_rows,
         changes=changes,
         bridged_rows=remembered.changes["bridged"],
         bridges=bridges,
+        merged=[split.output for split in previous.merged],
+        deleted_codes=exchange.count(recalled.deleted.codes),
+        changed_rows=recalled.changed_rows,
+        suspect_rows=suspect_rows,
     )
 
 

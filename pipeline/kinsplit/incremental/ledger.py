@@ -1,14 +1,14 @@
-"""The `history` folder of an output: every id of the chain, and every key value that trained."""
+"""The `history` folder of an output: every id of the chain, and all that has trained."""
 
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from pydantic import BaseModel
 
 from kinsplit.arrays import Array, Records, records
 from kinsplit.errors import InputError
+from kinsplit.output import manifest
 from kinsplit.output.files import Written
 from kinsplit.reading import parquet
 from kinsplit.reading.keys import KeyForm
@@ -21,6 +21,10 @@ ROWS, ABSENT_ROWS, VALUES = "history/rows/", "history/absent/", "history/values/
 #: The rows that a vault hides, in the order of their hashes. Nothing is reused for them, since that
 #: would need their places.
 HIDDEN_ROWS = "history/hidden/"
+#: For each file of `ROWS`, the codes of its rows that have one. `CODER` made them.
+CODES = "history/codes/"
+#: The codes of vectors that are gone, and those of their coders that `CODER` is not.
+DELETED, OLD_CODERS = "history/deleted/", "history/coders/"
 #: The search's fit. These files, `cell` and `digest` mean something only to this `METHOD`, so a
 #: release that changes them takes another number, and searches earlier outputs' rows afresh.
 FIT, CODER, CELLS = "history/fit.json", "history/coder.npz", "history/cells.npz"
@@ -37,6 +41,10 @@ ENTRY = np.dtype(
         ("digest", np.uint64),
         ("group", np.int64),
         ("position", np.int64),
+        ("signature", np.uint64),
+        #: If it `has_code`: the file of `CODES`, counted over all that are read, and the row there.
+        ("code_file", np.uint32),
+        ("code_row", np.uint32),
         BUCKET,
         ("cell", np.int32),
         ("place", np.int8),
@@ -44,11 +52,26 @@ ENTRY = np.dtype(
         ("split", np.int8),
         ("used", np.int8),
         ("fold", np.int8),
+        ("memory", np.int8),
         ("sealed", bool),
+        ("clear", bool),
+        ("has_code", bool),
     ],
     align=True,
 )
-_COLUMNS = ("digest", "group", "cell", "place", "limit", "split", "used", "fold", "sealed")
+_COLUMNS: tuple[str, ...] = (
+    "digest",
+    "group",
+    "cell",
+    "place",
+    "limit",
+    "split",
+    "used",
+    "fold",
+    "sealed",
+)
+#: Format 1 lacks these, which then read as zero.
+_COLUMNS += ("signature", "memory", "clear", "has_code")
 _WORDS = ("hash_low", "hash_high")
 
 
@@ -93,6 +116,8 @@ class State(BaseModel):
     typings: dict[str, str]
     #: The forms in which the chain's runs have hashed the `VALUES`. Format 1 does not say.
     key_forms: list[KeyForm] = ["cell"]
+    #: For each key that was renamed, the other names under which its values were hashed.
+    former_keys: dict[str, list[str]] = {}
 
 
 class Kept(NamedTuple):
@@ -124,7 +149,7 @@ class Kept(NamedTuple):
         )
 
     def table(self, columns: list[str] | None = None) -> pa.Table:
-        return pq.ParquetFile(pa.BufferReader(self.read())).read(columns, use_threads=False)
+        return manifest.from_parquet(self.read(), columns)
 
 
 def value_count(files: list[Kept]) -> int:
@@ -148,5 +173,5 @@ def of_entries(entries: Records) -> pa.Table:
 
 
 def entries_in(table: pa.Table) -> Records:
-    fields = {name: table[name].to_numpy() for name in _COLUMNS}
+    fields = {name: table[name].to_numpy() for name in _COLUMNS if name in table.column_names}
     return records(ENTRY, hash=hashes_in(table), **fields)

@@ -1,5 +1,6 @@
 """Opening the output that a job continues, and refusing a job that cannot continue it."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -7,15 +8,17 @@ from kinsplit.assignment.stage import Continued
 from kinsplit.errors import InputError, SettingsError
 from kinsplit.incremental.ledger import METHOD, STATE, Kept, State
 from kinsplit.job import Job
-from kinsplit.output.files import REPORT, Written
+from kinsplit.output.files import LATEST, REPORT, Written
 from kinsplit.output.verify import read_split
 from kinsplit.reading.corpus import Corpus
+from kinsplit.reading.keys import KeyForm
 from kinsplit.reading.listing import Listed, Listing
 from kinsplit.reading.times import moment
 from kinsplit.report import Report
+from kinsplit.runtime import store
 
 _SETS = ("test", "validation")
-_START_ANEW = "or start a new split without --previous"
+_START_ANEW = "or start a new split"
 
 
 class Previous(NamedTuple):
@@ -23,6 +26,19 @@ class Previous(NamedTuple):
     report: Report
     state: State
     files: list[Written]
+    #: Those of `--also-previous`. They say what has trained, and decide nothing else.
+    merged: Sequence["Previous"] = ()
+
+    @property
+    def splits(self) -> list["Previous"]:
+        return [self, *self.merged]
+
+    @property
+    def key_forms(self) -> list[KeyForm]:
+        return sorted({form for split in self.splits for form in split.state.key_forms})
+
+    def in_all(self, folder: str) -> list[Kept]:
+        return [file for split in self.splits for file in split.under(folder)]
 
     def under(self, folder: str) -> list[Kept]:
         """In the order of their numbers."""
@@ -35,14 +51,26 @@ class Previous(NamedTuple):
         terms = own and (own.method, own.threshold, own.search_recall)
         return terms == (METHOD, job.threshold, job.search_recall)
 
+    def clears(self, job: Job) -> bool:
+        """Whether the rows that it found clear pair with nothing that has trained so far."""
+        proof = self.state.proof
+        return bool(proof and not self.merged and proof.threshold <= (job.threshold or 0))
+
     def keeps_folds(self, job: Job) -> bool:
         return job.keeps_sets and job.folds == self.state.folds
 
 
-def read_previous(output: str) -> Previous:
+def read_previous(job: Job) -> Previous:
+    first, *others = map(_read, job.earlier_outputs)
+    return first._replace(merged=others)
+
+
+def _read(output: str) -> Previous:
     try:
         files = read_split(output).files
     except InputError as error:
+        if store.stat(f"{output}/{LATEST}"):
+            raise SettingsError(f"--previous {output} is a series. Pass it as --series.") from None
         raise InputError(
             f"--previous: {error} Name a finished output, or leave it out for a first split."
         ) from None
@@ -70,16 +98,32 @@ def id_shards(job: Job, listing: Listing, previous: Previous | None) -> dict[str
     """The shards that positional ids have ever stood for."""
     if not job.positional_ids:
         return {}
-    earlier = previous.state.shards if previous else {}
     now = {"--metadata": listing.metadata, "--embeddings": listing.embeddings}
+    ever = [*(split.state.shards for split in (previous.splits if previous else ())), now]
     return {
-        flag: list({own.name: own for own in (*earlier.get(flag, ()), *listed)}.values())
-        for flag, listed in now.items()
+        flag: list({own.name: own for shards in ever for own in shards.get(flag, ())}.values())
+        for flag in now
     }
 
 
 def check_continues(job: Job, corpus: Corpus, listing: Listing, previous: Previous) -> None:
-    state, was = previous.state, f"--previous {previous.output}"
+    for split in previous.splits:
+        _check_rows(job, corpus, listing, split)
+    state, was = previous.state, previous.output
+    if state.is_timed != bool(job.time):
+        how = "with" if state.is_timed else "without"
+        raise SettingsError(f"{was} was made {how} --time. Do the same, {_START_ANEW}.")
+    if previous.report.settings["vault"] and not job.vault and "test" in job.held_out_sets:
+        raise SettingsError(
+            f"{was} hides its test labels, and this run would show them. Pass --vault."
+        )
+    for name in _SETS:
+        _check_set(job, name, state, was)
+
+
+def _check_rows(job: Job, corpus: Corpus, listing: Listing, split: Previous) -> None:
+    """Raises unless the split's rows can be recognised in this corpus."""
+    state, was = split.state, split.output
     if state.id != (None if job.positional_ids else job.id):
         theirs = f"--id {state.id}" if state.id else "--positional-ids"
         raise SettingsError(
@@ -92,15 +136,6 @@ def check_continues(job: Job, corpus: Corpus, listing: Listing, previous: Previo
             f"{was} has vectors of {state.dimensions:,} dimensions, and this corpus has {now}. "
             f"Use the same embeddings, {_START_ANEW}."
         )
-    if state.is_timed != bool(job.time):
-        how = "with" if state.is_timed else "without"
-        raise SettingsError(f"{was} was made {how} --time. Do the same, {_START_ANEW}.")
-    if previous.report.settings["vault"] and not job.vault and "test" in job.held_out_sets:
-        raise SettingsError(
-            f"{was} hides its test labels, and this run would show them. Pass --vault."
-        )
-    for name in _SETS:
-        _check_set(job, name, state, was)
     for flag, listed in (("--metadata", listing.metadata), ("--embeddings", listing.embeddings)):
         _check_unchanged(listed, state.shards.get(flag, []), was)
 

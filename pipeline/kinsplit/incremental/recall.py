@@ -11,26 +11,28 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kinsplit.arrays import Array, find, find_hashes, records, scramble
+from kinsplit.arrays import Array, Mask, Records, find, find_hashes, first_equal, records, scramble
 from kinsplit.errors import InputError
 from kinsplit.groups import forest, lookup, past
 from kinsplit.groups.known import END, first_id
 from kinsplit.groups.past import ABSENT, NO_FOLD, PAST, Place
-from kinsplit.incremental import bound, ledger
+from kinsplit.incremental import bound, codes, key_names, ledger
 from kinsplit.incremental.ledger import ALONE, ENTRY, NO_DIGEST, Kept
 from kinsplit.incremental.previous import Previous
 from kinsplit.incremental.ties import Tied
 from kinsplit.job import Job
+from kinsplit.kernel.signatures import IDENTITY, are_alike
 from kinsplit.names import quoted
 from kinsplit.reading import values
 from kinsplit.runtime import exchange, scratch
 from kinsplit.runtime.exchange import BUCKET, Exchange, Parcel, Spill, flatten
 from kinsplit.runtime.tasks import Stage, Task
+from kinsplit.seal.deleted import Deleted, deleted_dtype
 from kinsplit.search.near import NO_CELL
 from kinsplit.search.stage import CELL
 
 _ROW = np.dtype(
-    [("hash", np.uint64, 2), ("digest", np.uint64), ("position", np.int64), BUCKET], align=True
+    [("hash", np.uint64, 2), *IDENTITY.descr, ("position", np.int64), BUCKET], align=True
 )
 #: What a row is told. Those of a broken group get a second record, with `position` alone.
 _REPLY = np.dtype([("position", np.int64), BUCKET, ("cell", CELL), ("past", PAST)], align=True)
@@ -38,7 +40,7 @@ _REPLY = np.dtype([("position", np.int64), BUCKET, ("cell", CELL), ("past", PAST
 _MEMBER = np.dtype([("group", np.int64), ("old", np.int64), ("new", np.int64), BUCKET], align=True)
 _LINK = np.dtype([("group", np.int64), ("link", forest.LINK), BUCKET], align=True)
 #: What an id keeps while it is absent.
-_LASTING = ("place", "limit", "used", "fold")
+_LASTING = ("place", "limit", "used", "fold", "memory")
 
 
 class Recalled(NamedTuple):
@@ -48,14 +50,29 @@ class Recalled(NamedTuple):
     links: list[Parcel]
     #: `ENTRY` records of the ids that the corpus now lacks.
     absent: list[Parcel]
+    deleted: Deleted
     new_rows: int
     fresh_rows: int
+    #: The rows that have trained with another vector than they have now.
+    changed_rows: int
+
+
+class _Offer(NamedTuple):
+    """A file of entries, its first position, and the number of its file of codes."""
+
+    file: Kept
+    start: int = 0
+    code_file: int = 0
+    is_merged: bool = False
 
 
 class _Routes(NamedTuple):
     block_rows: int
     replies: Exchange
     members: Exchange
+    codes: Exchange
+    is_merging: bool
+    is_cleared: bool
     is_reused: bool
     is_rolling: bool
     keeps_folds: bool
@@ -64,22 +81,21 @@ class _Routes(NamedTuple):
 class _Met(NamedTuple):
     replies: list[Spill]
     members: list[Spill]
+    codes: list[Spill]
     absent: list[Parcel]
     found_rows: int
+    changed_rows: int
 
 
 def recall(
     stage: Stage, job: Job, previous: Previous, blocks: Sequence[Tied], dangling: Sequence[Parcel]
 ) -> Recalled:
     """Raises `InputError` if no row has an id that an earlier run knows."""
-    budget, state, rows = stage.budget, previous.state, blocks[-1].block.stop
-    old_rows = previous.report.inputs.rows
-    gone = previous.report.previous.absent_rows if previous.report.previous else 0
-    parts = budget.parts((old_rows + gone) * ENTRY.itemsize + rows * _ROW.itemsize)
-    by_id, asked = (Exchange(dtype, parts, budget.fan_out) for dtype in (ENTRY, _ROW))
-    offers = [(f, n * state.block_rows, by_id) for n, f in enumerate(previous.under(ledger.ROWS))]
-    offers += [(file, 0, by_id) for file in previous.under(ledger.ABSENT_ROWS)]
-    offers += [(file, 0, by_id) for file in previous.under(ledger.HIDDEN_ROWS)]
+    budget, rows, old_rows = stage.budget, blocks[-1].block.stop, previous.report.inputs.rows
+    width = max(split.state.dimensions for split in previous.splits)
+    size = sum(map(_history_bytes, previous.splits)) + rows * _ROW.itemsize
+    by_id, asked = (Exchange(dtype, budget.parts(size), budget.fan_out) for dtype in (ENTRY, _ROW))
+    offers = [(offer, by_id) for offer in _offers(previous)]
     old = by_id.deliver(stage, "old", flatten(stage.map("offer", _offer, offers)))
     new = asked.deliver(stage, "new", flatten(stage.map("ask", _ask, [(b, asked) for b in blocks])))
 
@@ -88,6 +104,9 @@ def recall(
         block_rows=blocks[0].block.stop,
         replies=Exchange(_REPLY, len(blocks), budget.fan_out),
         members=Exchange(_MEMBER, group_parts, budget.fan_out),
+        codes=Exchange(codes.WANTED, len(previous.in_all(ledger.CODES)) + 1, budget.fan_out),
+        is_merging=bool(previous.merged),
+        is_cleared=previous.clears(job),
         is_reused=previous.proves(job),
         is_rolling=job.roll_forward,
         keeps_folds=previous.keeps_folds(job),
@@ -102,42 +121,84 @@ def recall(
         links, breaks = _carry_all(stage, previous, flatten(own.members for own in met), routes)
     broken = routes.replies.deliver(stage, "broken", breaks)
     absent = [own.absent for own in met]
-    trained = bound.by_values(stage, job, previous, blocks)
+    wanted = routes.codes.deliver(stage, "wanted", flatten(own.codes for own in met))
+    deleted = codes.collect(stage, previous, wanted, codes.Present(new, _ROW), width)
+    naming = key_names.naming(job, previous)
+    trained = bound.by_values(stage, naming, previous, blocks)
     partners = bound.by_known_pairs(stage, dangling, absent, blocks)
     told = zip(blocks, replies, broken, trained, partners, strict=True)
-    jobs = ((*own, job.roll_forward) for own in told)
+    jobs = ((*own, naming, job.roll_forward, bool(deleted.codes)) for own in told)
     urls, cells, fresh = zip(*stage.map("tell", _tell, jobs), strict=True)
-    return Recalled(list(urls), list(cells), links, flatten(absent), rows - found, sum(fresh))
+    counts = (rows - found, sum(fresh), sum(own.changed_rows for own in met))
+    return Recalled(list(urls), list(cells), links, flatten(absent), deleted, *counts)
+
+
+def _history_bytes(split: Previous) -> int:
+    """What its entries and its deleted codes take in memory."""
+    chain, code_bytes = split.report.previous, deleted_dtype(split.state.dimensions).itemsize
+    absent, deleted = (chain.absent_rows, chain.deleted_codes) if chain else (0, 0)
+    return (split.report.inputs.rows + absent) * ENTRY.itemsize + deleted * code_bytes
+
+
+def _offers(previous: Previous) -> list[_Offer]:
+    """Those of the split that is continued come first."""
+    offers, code_files = [], 0
+    for split in previous.splits:
+        is_merged = split is not previous
+        for number, file in enumerate(split.under(ledger.ROWS)):
+            start = number * split.state.block_rows
+            offers.append(_Offer(file, start, code_files + number, is_merged))
+        unplaced = split.under(ledger.ABSENT_ROWS) + split.under(ledger.HIDDEN_ROWS)
+        offers += [_Offer(file, is_merged=is_merged) for file in unplaced]
+        code_files += len(split.under(ledger.CODES))
+    return offers
 
 
 def _no_match(stage: Stage, previous: Previous, block: Tied) -> InputError:
     ours = stage.one("example", first_id, block.files)
     [theirs] = values.spell(previous.under("manifest/train/")[0].table(["id"])["id"][:1]) or [""]
     return InputError(
-        f"--previous {previous.output} has none of the corpus's ids. The corpus has ids such as "
+        f"{previous.output} has none of the corpus's ids. The corpus has ids such as "
         f"{quoted(ours)}, and that split such as {quoted(theirs)}. Name an earlier split of this "
         "corpus, or make the ids agree with --derive."
     )
 
 
-def _offer(task: Task, file: Kept, start: int, to: Exchange) -> list[Spill]:
-    entries = ledger.entries_in(table := file.table())
+def _offer(task: Task, offer: _Offer, to: Exchange) -> list[Spill]:
+    entries = ledger.entries_in(table := offer.file.table())
     has_gaps = "position" in table.column_names
-    entries["position"] = table["position"] if has_gaps else start + np.arange(len(entries))
+    entries["position"] = table["position"] if has_gaps else offer.start + np.arange(len(entries))
+    entries["code_file"], entries["code_row"] = offer.code_file, np.cumsum(entries["has_code"]) - 1
+    if offer.is_merged:
+        blank = {"place": Place.UNUSED, "split": ABSENT, "fold": NO_FOLD, "group": ALONE}
+        for name, value in (blank | {"digest": NO_DIGEST}).items():
+            entries[name] = value
     entries["bucket"] = entries["hash"][:, 0] % to.buckets
     return to.send(task.url("entries"), entries)
 
 
 def _ask(task: Task, tied: Tied, to: Exchange) -> list[Spill]:
     hashes = tied.files.load_hashes()
+    identities = tied.identities(task)
     sent = records(
         _ROW,
         hash=hashes,
-        digest=tied.digests(task),
+        digest=identities["digest"],
+        signature=identities["signature"],
         position=tied.block.positions,
         bucket=hashes[:, 0] % to.buckets,
     )
     return to.send(task.url("rows"), sent)
+
+
+def _merged(entries: Records) -> tuple[Records, Mask]:
+    """Each id's first entry, with what all its entries say of training, and which those are."""
+    first = first_equal(*entries["hash"].T)
+    for name, combine in (("limit", np.minimum), ("used", np.minimum), ("memory", np.maximum)):
+        combine.at(entries[name], first, entries[name].copy())
+    entries["place"][entries["used"] == Place.TRAIN.value] = Place.TRAIN
+    is_first = first == np.arange(len(entries))
+    return entries.compress(is_first), is_first
 
 
 def _meet(task: Task, offered: Sequence[Parcel], asked: Sequence[Parcel], routes: _Routes) -> _Met:
@@ -145,10 +206,17 @@ def _meet(task: Task, offered: Sequence[Parcel], asked: Sequence[Parcel], routes
     if not routes.keeps_folds:
         old["fold"] = NO_FOLD
     index, is_there = find_hashes(new["hash"], old["hash"])
+    is_alike = is_there.copy()
+    is_alike[is_there] = are_alike(old["signature"][is_there], new["signature"][index[is_there]])
+    lost = codes.lost_by(old, is_alike)
+    if routes.is_merging:
+        old, is_first = _merged(old)
+        index, is_there, is_alike = index[is_first], is_there[is_first], is_alike[is_first]
     known, now = old if is_there.all() else old.compress(is_there), new.take(index[is_there])
     is_same = (known["digest"] == now["digest"]) & (known["digest"] != NO_DIGEST) & routes.is_reused
     told = {name: known[name] for name in _LASTING}
     told |= {"was": known["split"], "fresh": ~is_same, "proved": is_same & known["sealed"]}
+    told["clear"] = known["clear"] & is_alike[is_there] & routes.is_cleared
     bucket = now["position"] // routes.block_rows
     replies = records(_REPLY, position=now["position"], bucket=bucket, cell=known["cell"])
     for name, column in told.items():
@@ -173,8 +241,10 @@ def _meet(task: Task, offered: Sequence[Parcel], asked: Sequence[Parcel], routes
     return _Met(
         routes.replies.send(task.url("replies"), replies),
         routes.members.send(task.url("members"), members),
+        routes.codes.send(task.url("codes"), lost),
         exchange.put(task.url("absent"), absent),
         len(known),
+        int(np.sum(known["has_code"] & ~is_alike[is_there])),
     )
 
 
@@ -241,22 +311,26 @@ def _tell(
     broken: Sequence[Parcel],
     trained: Sequence[Parcel],
     partners: Sequence[Parcel],
+    naming: lookup.Naming,
     is_rolling: bool,
+    has_deleted: bool,
 ) -> tuple[str, str, int]:
     start, told = tied.block.start, exchange.load(replies, _REPLY)
     own = past.unknown(tied.block.stop - start)
     rows, cells = told["position"] - start, np.empty(len(own), CELL)
+    own["clear"] = False
     own.view(f"V{PAST.itemsize}")[rows] = told["past"].view(f"V{PAST.itemsize}")
     cells[rows] = told["cell"]
     rows = exchange.load(broken, _REPLY)["position"] - start
     own["fresh"][rows], own["proved"][rows] = True, False
     if trained:
-        found = lookup.found(tied.in_all_forms, lookup.Naming(tied.keys), trained)
+        found = lookup.found(tied.in_all_forms, naming, trained)
         own["limit"][found["position"] - start] = Place.TRAIN
     for ends in exchange.stream(task, partners, END):
         own["limit"][ends["position"] - start] = Place.TRAIN
     if is_rolling:
         own["place"] = Place.NEW
+    own["clear"] |= not has_deleted
     own["mark"] = past.marks(own["place"], own["limit"])
     scratch.write_array(task.url("past"), own)
     cells[own["fresh"]] = NO_CELL

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.arrays import INDEX, Array, records
+from kinsplit.arrays import INDEX, Array, Mask, Records, records
 from kinsplit.assignment import rules
 from kinsplit.assignment.rules import EXCLUDED, SPLITS, TRAIN, Assignment, Pick
 from kinsplit.assignment.sizing import MOST_SIZE_ERROR
 from kinsplit.groups import lookup
 from kinsplit.groups.lookup import VALUE
 from kinsplit.groups.members import Grouped, Members
-from kinsplit.groups.past import Mark, Place
-from kinsplit.incremental import fits, ledger
+from kinsplit.groups.past import Mark, Memory, Place, is_held_out
+from kinsplit.incremental import codes, fits, key_names, ledger
 from kinsplit.incremental.bound import offer_values
 from kinsplit.incremental.ledger import (
     ALONE,
@@ -37,6 +37,7 @@ from kinsplit.runtime import exchange
 from kinsplit.runtime.digests import digest
 from kinsplit.runtime.exchange import Exchange, Parcel, Spill, flatten
 from kinsplit.runtime.tasks import Stage, Task
+from kinsplit.seal.deleted import Deleted, deleted_dtype
 from kinsplit.seal.rounds import Sealed
 from kinsplit.search.fit import Fit
 from kinsplit.search.stage import CELL
@@ -51,14 +52,17 @@ class Remembered(NamedTuple):
     fingerprints: dict[str, str]
     #: Rows by split and what became of them, as in "test kept".
     changes: dict[str, int]
+    #: The ids that have trained, and of whose vectors the history has no code.
+    unseen_rows: int
 
 
 class Searched(NamedTuple):
     fit: Fit
     #: The corpus's rows when it was made.
     fitted_rows: int
-    #: For each block, each row's nearest `CELL`.
+    #: For each block, each row's nearest `CELL` and its code.
     cells: list[list[Parcel]]
+    codes: list[list[Parcel]]
 
 
 class Chain(NamedTuple):
@@ -69,10 +73,27 @@ class Chain(NamedTuple):
     #: `ENTRY` records of the ids that the corpus now lacks.
     absent: list[Parcel]
     search: Searched | None
+    deleted: Deleted
+    #: For each block, the rows that `--forget` lists, as `INDEX`.
+    forgotten: Sequence[list[Parcel]] = ()
+
+
+class _Searched(NamedTuple):
+    """What the history keeps of the search, for one block."""
+
+    fit: Fit
+    coder: int
+    width: int
+    cells: list[Parcel]
+    codes: list[Parcel]
+    forgotten: list[Parcel]
 
 
 class _Written(NamedTuple):
-    file: Staged
+    files: list[Staged]
+    #: The codes of hidden rows that have trained. Their file would show their place.
+    hidden_codes: list[Parcel]
+    unseen_rows: int
     values: list[Spill]
     hidden: list[Spill]
     giants: list[int]
@@ -91,18 +112,28 @@ def remember(
     hidden_rows: int,
 ) -> Remembered:
     previous, search, picks = chain.previous, chain.search, sealed.assignment.picks
-    old_values = previous.under(ledger.VALUES) if previous else []
+    old_values = previous.in_all(ledger.VALUES) if previous else []
     by_value = lookup.plan(
         stage.budget, [own.files for own in chain.blocks], ledger.value_count(old_values)
     )
     hidden_files = hidden.file_count(hidden_rows, corpus.block_rows)
     by_id = Exchange(ENTRY, hidden_files, stage.budget.fan_out) if job.vault else None
+    files = stage.one("fit", fits.keep, search.fit, job.output) if search else []
+    coder = next((codes.coder_number(f.file) for f in files if f.file.path == ledger.CODER), 0)
+
+    def searched(number: int) -> _Searched | None:
+        if not search:
+            return None
+        forgotten = chain.forgotten[number] if chain.forgotten else []
+        parcels = (search.cells[number], search.codes[number], forgotten)
+        return _Searched(search.fit, coder, corpus.width, *parcels)
+
     jobs = [
         (
             block,
             tied,
             sealed.rows_of(n),
-            search.cells[n] if search else [],
+            searched(n),
             sealed.assignment,
             by_value,
             by_id,
@@ -111,13 +142,20 @@ def remember(
         for n, (block, tied) in enumerate(zip(sealed.blocks, chain.blocks, strict=True))
     ]
     written = stage.map("remember", _write_rows, jobs)
-    files = [own.file for own in written]
+    files += flatten(own.files for own in written)
+    deleted = Deleted(
+        [*chain.deleted.codes, *flatten(own.hidden_codes for own in written)],
+        [(number, url) for number, url in chain.deleted.coders if number != coder],
+    )
+    files += codes.write_deleted(stage, job.output, deleted, corpus.width)
     absent = enumerate(exchange.batches(chain.absent, min(_FILE_ROWS, corpus.block_rows)))
     unplaced = [(ledger.ABSENT_ROWS, *batch, job.output) for batch in absent]
     if by_id:
         buckets = enumerate(by_id.deliver(stage, "hidden", flatten(own.hidden for own in written)))
         unplaced += [(ledger.HIDDEN_ROWS, n, own, job.output) for n, own in buckets if own]
-    files += stage.map("absent", _write_by_hash, unplaced)
+    by_hash = stage.map("absent", _write_by_hash, unplaced)
+    files += [file for file, _ in by_hash]
+    unseen_rows = sum(own.unseen_rows for own in written) + sum(rows for _, rows in by_hash)
 
     sent = stage.map("old-values", offer_values, [(file, by_value) for file in old_values])
     values = by_value.deliver(stage, "values", flatten([*sent, *(own.values for own in written)]))
@@ -126,7 +164,6 @@ def remember(
 
     proof = None
     if search and job.threshold and sealed.share == 1:
-        files += stage.one("fit", fits.keep, search.fit, job.output)
         proof = Proof(
             method=ledger.METHOD,
             threshold=job.threshold,
@@ -146,14 +183,16 @@ def remember(
         giants=sorted({*flatten(own.giants for own in written)}),
         shards=id_shards(job, listing, previous),
         typings=corpus.recipe.typings,
-        key_forms=sorted({corpus.recipe.key_form, *(previous.state.key_forms if previous else ())}),
+        key_forms=sorted({corpus.recipe.key_form, *(previous.key_forms if previous else ())}),
+        former_keys=key_names.former_names(job, previous),
     )
     files.append(stage.one("state", _write_state, state, job.output))
     sums = np.array([own.sums for own in written], np.uint64).sum(axis=0).tolist()
     changes: Counter[str] = Counter()
     for own in written:
         changes.update(own.changes)
-    return Remembered(files, {p.name: digest(sums[p.split]) for p in picks}, dict(changes))
+    fingerprints = {pick.name: digest(sums[pick.split]) for pick in picks}
+    return Remembered(files, fingerprints, dict(changes), unseen_rows * job.has_vectors)
 
 
 def _held_out(job: Job, pick: Pick) -> HeldOut:
@@ -187,7 +226,7 @@ def _write_rows(
     block: Grouped,
     tied: Tied,
     sealed: Sequence[Parcel],
-    cells: Sequence[Parcel],
+    search: _Searched | None,
     assignment: Assignment,
     by_value: Exchange,
     hidden_by_id: Exchange | None,
@@ -197,25 +236,38 @@ def _write_rows(
     split, is_giant = assignment.judge(rows).split, rows.group_rows > MOST_CARRIED_ROWS
     place, limit = _places(rows, split, assignment)
     is_carried = (rows.group_rows > 1) & ~is_giant & bool(tied.vectors)
+    identities = tied.identities(task)
     entries = records(
         ENTRY,
         hash=hashes,
-        digest=np.where(is_giant | (rows.group_cut > 0), NO_DIGEST, tied.digests(task)),
+        digest=np.where(is_giant | (rows.group_cut > 0), NO_DIGEST, identities["digest"]),
+        signature=identities["signature"],
         group=np.where(is_carried, rows.group, ALONE),
-        cell=exchange.load(cells, CELL) if cells else 0,
+        cell=exchange.load(search.cells, CELL) if search else 0,
         place=place,
         limit=limit,
         split=split,
         used=np.minimum(rows.past["used"], split),
         fold=rows.past["fold"],
+        memory=rows.past["memory"],
     )
     if assignment.folds:
         entries["fold"][split == TRAIN] = assignment.fold_of(rows)[split == TRAIN]
     entries["sealed"][exchange.load(sealed, INDEX)] = True
-    path = f"{ledger.ROWS}part-{tied.block.number:05}.parquet"
+    # Only then has this run compared it with every row that trains.
+    is_whole = is_held_out(assignment.group_splits(rows)) & (rows.group_cut == 0)
+    entries["clear"] = rows.past["clear"] & entries["sealed"] & (is_whole | is_held_out(split))
+    is_hidden = manifest.placed(assignment, True, rows)[1] if hidden_by_id else split < 0
+    files, hidden_codes = list[Staged](), list[Parcel]()
+    if search:
+        kept, hidden_codes = _code_rows(task, search, entries, rows.bad, is_hidden)
+        files.append(codes.write_block(task, output, tied.block.number, kept))
+    path, unseen_rows = (
+        f"{ledger.ROWS}part-{tied.block.number:05}.parquet",
+        _unseen(entries[~is_hidden]),
+    )
     table, hidden_spills = ledger.of_entries(entries), []
     if hidden_by_id:
-        is_hidden = manifest.placed(assignment, True, rows)[1]
         table = table.append_column("position", [tied.block.positions]).filter(~is_hidden)
         entries = entries.compress(is_hidden)
         entries["digest"], entries["cell"] = NO_DIGEST, 0
@@ -231,7 +283,9 @@ def _write_rows(
         changes[f"{name} retired"] = int(np.sum((was == code) & is_bridged))
     changes["bridged"] = int(is_bridged.sum())
     return _Written(
-        manifest.write_parquet(task, output, path, table),
+        [*files, manifest.write_parquet(task, output, path, table)],
+        hidden_codes,
+        unseen_rows,
         lookup.send(by_value, task.url("values"), values, 0),
         hidden_spills,
         np.unique(rows.group[is_giant]).tolist(),
@@ -240,12 +294,32 @@ def _write_rows(
     )
 
 
+def _code_rows(
+    task: Task, search: _Searched, entries: Records, is_bad: Mask, is_hidden: Mask
+) -> tuple[Array, list[Parcel]]:
+    """Notes in the entries which get a code. Returns those of the shown rows, and of the hidden."""
+    entries["memory"][exchange.load(search.forgotten, INDEX)] = Memory.FORGOTTEN
+    is_coded = (entries["used"] == TRAIN) & (entries["memory"] != Memory.FORGOTTEN.value) & ~is_bad
+    entries["memory"][is_coded], entries["has_code"] = Memory.CODED, is_coded & ~is_hidden
+    kept = codes.load(task, search.codes, search.fit, search.width, is_coded)
+    if not (is_aside := is_hidden[is_coded]).any():
+        return kept, []
+    dtype, rows = deleted_dtype(search.width), entries.compress(is_coded & is_hidden)
+    aside = codes.as_deleted(dtype, rows, kept[is_aside], search.coder)
+    return kept[~is_aside], exchange.put(task.url("codes"), aside)
+
+
+def _unseen(entries: Records) -> int:
+    return int(np.sum((entries["used"] == TRAIN) & (entries["memory"] != Memory.CODED.value)))
+
+
 def _write_by_hash(
     task: Task, folder: str, number: int, parcels: Sequence[Parcel], output: str
-) -> Staged:
+) -> tuple[Staged, int]:
     entries = exchange.load(parcels, ENTRY)
     table = ledger.of_entries(entries.take(np.argsort(entries["hash"][:, 0])))
-    return manifest.write_parquet(task, output, f"{folder}part-{number:05}.parquet", table)
+    path = f"{folder}part-{number:05}.parquet"
+    return manifest.write_parquet(task, output, path, table), _unseen(entries)
 
 
 def _write_values(task: Task, number: int, parcels: Sequence[Parcel], output: str) -> list[Staged]:

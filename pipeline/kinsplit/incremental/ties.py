@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.arrays import Array, scramble
+from kinsplit.arrays import Records, scramble
 from kinsplit.groups import lookup
 from kinsplit.groups.known import END
-from kinsplit.kernel.digests import DIGEST, digests
+from kinsplit.kernel.signatures import IDENTITY, identities
 from kinsplit.reading.keys import KEYED
 from kinsplit.reading.row_files import RowFiles
 from kinsplit.reading.shards import Block
@@ -27,7 +27,7 @@ class Tied(NamedTuple):
     block: Block
     files: RowFiles
     keys: Sequence[str]
-    #: `END` records of its rows, and a `DIGEST` of each vector. Both are empty without vectors.
+    #: `END` records of its rows, and each vector's `IDENTITY`. Both are empty without vectors.
     known: list[Parcel]
     vectors: list[Parcel]
 
@@ -36,16 +36,16 @@ class Tied(NamedTuple):
         """With its keys' values in each form that an earlier run may have stored."""
         return self.files._replace(keys=self.files.keys + self.files.aliases)
 
-    def digests(self, task: Task) -> Array:
-        """Zero without vectors, since nothing else is worth reusing."""
+    def identities(self, task: Task) -> Records:
+        """The digests cover keys and known pairs too. Without vectors, nothing is worth reusing."""
         if not self.vectors:
-            return np.zeros(self.block.stop - self.block.start, DIGEST)
-        own, keyed = exchange.load(self.vectors, DIGEST), exchange.load(self.files.keys, KEYED)
-        values = lookup.Naming(self.keys).of(keyed)[:, 0]
-        np.add.at(own, keyed["position"] - self.block.start, scramble(values, 0))
+            return np.zeros(self.block.stop - self.block.start, IDENTITY)
+        result, keyed = exchange.load(self.vectors, IDENTITY), exchange.load(self.files.keys, KEYED)
+        digests, values = result["digest"], lookup.Naming(self.keys).of(keyed)[:, 0]
+        np.add.at(digests, keyed["position"] - self.block.start, scramble(values, 0))
         for ends in exchange.stream(task, self.known, END):
-            np.add.at(own, ends["position"] - self.block.start, scramble(ends["partner"], 0))
-        return own
+            np.add.at(digests, ends["position"] - self.block.start, scramble(ends["partner"], 0))
+        return result
 
 
 def digest_vectors(stage: Stage, blocks: Sequence[Vectors]) -> list[list[Parcel]]:
@@ -54,7 +54,7 @@ def digest_vectors(stage: Stage, blocks: Sequence[Vectors]) -> list[list[Parcel]
 
 def _digest(task: Task, vectors: Vectors) -> list[Parcel]:
     rows = min(SPAN_BYTES, task.budget.task_bytes) // np.dtype([vectors.field]).itemsize
-    own = [digests(stored) for _, stored in vectors.chunks(rows)]
+    own = [identities(stored) for _, stored in vectors.chunks(rows)]
     return exchange.put(task.url("digests"), np.concatenate(own))
 
 

@@ -56,6 +56,7 @@ class Proof(NamedTuple):
     links: list[Parcel]
     #: Its rows that go to the vault.
     private: list[Private]
+    is_screened: bool
 
 
 def check_block(
@@ -97,6 +98,9 @@ def check_block(
 
     require((split[members.matched] == EXCLUDED).all(), f"{name} keep a row of a reference")
     _check_past(members, split, name)
+    if proof.is_screened:
+        is_clear = members.past["clear"][held].all()
+        require(is_clear, f"{name} hold out a row that may pair with a deleted training row")
     _check_sets(members, split, assignment, name)
     fold = np.full(len(split), -1, np.int8)
     if assignment.folds:

@@ -61,9 +61,11 @@ def read(model: type[Model], url: str) -> Model | None:
 
 def with_deleted_previous(job: Job, listing: Listing) -> Listing:
     """A finished job stays finished when the output that it continued is cleared away."""
-    is_gone = job.previous and not listing.of("--previous")
-    if is_gone and (held := read(Claim, f"{job.output}/{CLAIM}")):
-        return listing._replace(others=listing.others | held.listing.of("--previous"))
+    are_gone = len(listing.of("--previous")) < len(job.earlier_outputs)
+    if are_gone and (held := read(Claim, f"{job.output}/{CLAIM}")):
+        present = listing.of("--previous")
+        others = {what: files for what, files in listing.others.items() if what not in present}
+        return listing._replace(others=others | held.listing.of("--previous") | present)
     return listing
 
 

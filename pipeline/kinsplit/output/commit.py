@@ -6,6 +6,7 @@ driver can then copy them into place. No file in place is ever overwritten.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -121,6 +122,17 @@ def complete(stage: Stage, output: str, claim: Claim, commit: Commit) -> Finding
 def tidy(output: str) -> None:
     """After `_SUCCESS`: remove what was staged, and what a killed writer left half done."""
     store.in_threads(store.remove_own, [f"{output}/{name}" for name in (PENDING, *FOLDERS)])
+
+
+def withdraw(output: str, settings: dict[str, Any]) -> bool:
+    """Remove the claim and the commit of a job that may place no file. Returns whether it did."""
+    held = claims.read(Claim, f"{output}/{CLAIM}")
+    if (held and held.settings != settings) or data_files(output):
+        return False
+    store.remove_own(f"{output}/{PENDING}")
+    store.remove([f"{output}/{CLAIM}"])
+    store.remove_if_empty(output)
+    return True
 
 
 def release(output: str, claim: Claim | None) -> bool:

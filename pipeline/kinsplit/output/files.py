@@ -12,6 +12,8 @@ from kinsplit.runtime.tasks import Task
 
 CLAIM, SUCCESS, PENDING = "_CLAIM", "_SUCCESS", "_pending"
 REPORT, PAGE = "report.json", "report.html"
+#: In the root of a series: the folder of its log, and the file that names its current split.
+SERIES_LOG, LATEST = "_series", "latest.json"
 
 
 class Written(BaseModel, frozen=True):

@@ -26,8 +26,9 @@ _REPEATING = [
     "key",
     "reference",
     "reference_shard",
+    "coder",
 ]
-_RANDOM = ("hash_low", "hash_high", "digest")
+_RANDOM = ("hash_low", "hash_high", "digest", "signature")
 
 
 def as_parquet(table: pa.Table) -> bytes:
@@ -51,8 +52,8 @@ class Private(NamedTuple):
         return from_parquet(self.read())
 
 
-def from_parquet(data: bytes) -> pa.Table:
-    return pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+def from_parquet(data: bytes, columns: list[str] | None = None) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False)
 
 
 def set_aside(

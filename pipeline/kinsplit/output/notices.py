@@ -28,7 +28,7 @@ def _smaller_sets(job: Job) -> str:
 def fewer_excluded(job: Job, reason: str) -> str:
     """What would exclude fewer rows for this reason."""
     if reason in ("surplus", "outside_window") and job.keeps_sets:
-        return "pass --roll-forward" if job.time else "start a new split without --previous"
+        return "pass --roll-forward" if job.time else "start a new split"
     if reason == "surplus" and (job.validation_from or job.test_from):
         return "move the cutoffs later or raise --test-size and --validation-size"
     if reason == "surplus" and job.balanced_columns:
@@ -53,7 +53,7 @@ def notices(
 ) -> list[Notice]:
     found = [*about_sizes(job, report, picks[::-1]), *_groups(job, report), *_search(job, report)]
     found += _unchecked(job, report)
-    found += [*_references(job, report), *_history(report)]
+    found += [*_references(job, report), *_history(job, report)]
     found += set_notices.about_sets(job, report, picks)
     for column, balance in report.balance.items():
         found += _classes(job, column, balance, is_multi_hot=column in report.inputs.multi_hot)
@@ -240,13 +240,19 @@ def _references(job: Job, report: Report) -> Iterator[Notice]:
             )
 
 
-def _history(report: Report) -> Iterator[Notice]:
+def _history(job: Job, report: Report) -> Iterator[Notice]:
     if not (previous := report.previous):
         return
     if previous.new_test_set:
+        test, cause = previous.changes["test"], "--roll-forward drew the test set again"
+        if previous.merged:
+            cause = (
+                f"The test set avoids what {len(previous.merged) + 1:,} splits have used, so it "
+                f"keeps {test.kept:,} rows of {previous.output} and adds {test.added:,}"
+            )
         yield Notice(
             code="new_test_set",
-            message="--roll-forward drew the test set again, and it is a new one.",
+            message=f"{cause}, and it is a new one.",
             remedy="Score earlier models on it again before you compare.",
         )
     if previous.late_rows:
@@ -257,12 +263,28 @@ def _history(report: Report) -> Iterator[Notice]:
             remedy="To use them, pass --roll-forward, which draws a new test set.",
         )
     train, drawn = previous.changes["train"], sum(previous.changes[n].added for n in _HELD_OUT)
-    if drawn and min(previous.absent_rows, train.removed) > _MOST_GONE * train.kept:
+    assert report.guarantee
+    unseen = report.guarantee.unseen_trained_rows if job.has_vectors else previous.absent_rows
+    if drawn and min(unseen, train.removed) > _MOST_GONE * train.kept:
         yield Notice(
             code="replaced_rows",
             message=f"{train.removed:,} rows have left train, and {drawn:,} are newly held out. "
             "If those are the same images under other ids, they leak.",
             remedy="Check that the ids have not changed, or give the old vectors as a reference.",
+        )
+    if previous.changed_rows > train.kept / 2:
+        yield Notice(
+            code="changed_vectors",
+            message=f"{previous.changed_rows:,} training rows have other vectors than before. If "
+            "another model made them, copies of rows that were deleted earlier cannot be seen.",
+            remedy="Give the deleted images' new vectors as a reference, if you have them.",
+        )
+    if previous.suspect_rows > max(drawn, 1) / 4:
+        yield Notice(
+            code="suspect_rows",
+            message=f"{previous.suspect_rows:,} rows may be copies of training rows that were "
+            "deleted or replaced, and are never held out.",
+            remedy="Nothing leaks. If they are no copies, top-ups lean towards unusual images.",
         )
     if previous.bridges:
         first = previous.bridges[0]

@@ -64,7 +64,7 @@ def publish(stage: Stage, job: Job, corpus: Corpus, sealed: Sealed, output: str)
         (
             job,
             manifests[n],
-            Proof(block, sealed.rows_of(n), first_ends[n], aside[n]),
+            Proof(block, sealed.rows_of(n), first_ends[n], aside[n], sealed.is_screened),
             assignment,
             ties,
         )

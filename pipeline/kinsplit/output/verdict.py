@@ -13,7 +13,9 @@ NOT_CHECKED = "Not checked for leaks"
 _UNCHECKED = "have no key's value or known pair, and were not checked"
 
 
-def guarantee(job: Job, report: Report, sealed: Sealed, covered: dict[str, Coverage]) -> Guarantee:
+def guarantee(
+    job: Job, report: Report, sealed: Sealed, covered: dict[str, Coverage], unseen_rows: int
+) -> Guarantee:
     """`report` has all other sections."""
     held = coverage.total(counts for name, counts in covered.items() if name != "folds")
     sample, fold_sample = sealed.rounds[0].samples if sealed.rounds else (Sample(0, 0),) * 2
@@ -35,21 +37,7 @@ def guarantee(job: Job, report: Report, sealed: Sealed, covered: dict[str, Cover
     if any(warning.code == "skipped_files" for warning in report.warnings):
         claims.append("Some files beside the shards were not read.")
     claims += _references(report)
-    if job.previous:
-        moved = "a later" if job.roll_forward else "another"
-        claims.append(f"Nothing that trained is held out, and no held-out row is in {moved} split.")
-    chain = report.previous
-    if (
-        chain
-        and chain.has_exact_values
-        and chain.absent_rows
-        and job.group_by
-        and not job.exact_keys
-    ):
-        claims.append(
-            f"The key values of {chain.absent_rows:,} deleted rows may be known only as they were "
-            "spelled."
-        )
+    claims += _history(job, report, sealed, unseen_rows)
     if job.time:
         order = ", then ".join(["train", *(pick.name for pick in sealed.assignment.picks[::-1])])
         scope = " in dated rows" if job.undated == "train" else ""
@@ -66,6 +54,7 @@ def guarantee(job: Job, report: Report, sealed: Sealed, covered: dict[str, Cover
         leaking_share_bound=bound,
         fold_leaking_share_bound=fold_bound,
         coverage=covered,
+        unseen_trained_rows=unseen_rows,
     )
 
 
@@ -118,6 +107,30 @@ def _folds(job: Job, folds: Coverage, sample: Sample, bound: float | None) -> It
         yield "The seal covers the folds: no pair crosses them."
     if folds.unchecked:
         yield f"{folds.unchecked:,} of the {folds.rows:,} rows in the folds {_UNCHECKED}."
+
+
+def _history(job: Job, report: Report, sealed: Sealed, unseen_rows: int) -> Iterator[str]:
+    if chain := report.previous:
+        if chain.merged:
+            yield f"Nothing that trained in any of {len(chain.merged) + 1:,} splits is held out."
+        else:
+            moved = "a later" if job.roll_forward else "another"
+            yield f"Nothing that trained is held out, and no held-out row is in {moved} split."
+        gone = f"{chain.deleted_codes:,} training vectors that were deleted or replaced"
+        if chain.deleted_codes and sealed.is_screened:
+            yield f"No held-out row pairs with any of {gone}."
+        elif chain.deleted_codes:
+            yield f"The held-out rows were too many to compare with {gone}."
+        if chain.has_exact_values and chain.absent_rows and job.group_by and not job.exact_keys:
+            yield (
+                f"The key values of {chain.absent_rows:,} deleted rows may be known only as they "
+                "were spelled."
+            )
+    if unseen_rows:
+        yield (
+            f"The history can no longer see {unseen_rows:,} trained rows, which were forgotten or "
+            "deleted without a code: their copies may be held out."
+        )
 
 
 def _references(report: Report) -> Iterator[str]:

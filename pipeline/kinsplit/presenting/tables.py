@@ -148,6 +148,8 @@ def run_notes(report: Report) -> list[tuple[str, str]]:
     for name, change in report.previous.changes.items() if report.previous else ():
         counts = [f"{rows:,} {fate}" for fate, rows in change if rows]
         notes += [(name.capitalize(), ", ".join(counts))] * bool(counts)
+    if report.previous and (suspects := report.previous.suspect_rows):
+        notes.append(("Copies", f"{suspects:,} rows may pair with deleted training rows."))
     notes += [("Reference", f"{r.matched_rows:,} rows match {r.name}") for r in report.references]
     for column, balance in report.balance.items():
         if balance.holds_out_classes:

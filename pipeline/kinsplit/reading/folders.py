@@ -34,7 +34,7 @@ _BARE_NAME = re.compile(r"/(\d|part-)[^/.]*(\.c\d+)?$")
 _MARKER = re.compile(
     r"/(_SUCCESS|_FAILURE|_CLAIM|_(common_)?metadata|_(started|committed)_[^/]*|[^/]*\$folder\$)$"
     r"|/(_temporary|_spark_metadata|_symlink_format_manifest|_impala_insert_staging|_logs"
-    r"|__MACOSX|__magic[^/]*|[^/]*\.ledger)/"
+    r"|_series|__MACOSX|__magic[^/]*|[^/]*\.ledger)/"
     rf"|/(_tmp\.|_task_tmp\.|~\$|\.?{re.escape(store.OWN)}|\._)"
 )
 #: Spark and Hive pass over such names, and cameras give them. `_site=north` is a partition.

@@ -50,7 +50,8 @@ def absolute(url: str) -> str:
 def list_corpus(job: Job) -> tuple[Listing, list[Stray]]:
     """The job's shards, and the files beside them that might be shards under another name."""
     own = [job.output, job.work, *(f"{job.output}/{name}" for name in FOLDERS)]
-    own += [job.previous, job.vault, *(f"{o}.ledger" for o in (job.output, job.previous) if o)]
+    own += [job.series, job.vault, *job.earlier_outputs]
+    own += [f"{output}.ledger" for output in (job.output, *job.earlier_outputs)]
     tables = {*job.metadata, *job.join, *job.pairs, *dict(job.more_tables).values()}
     inputs = tables | {*job.embeddings, *job.reference_embeddings, *job.reference_metadata}
     seen: list[Stray] = []
@@ -93,9 +94,10 @@ def list_corpus(job: Job) -> tuple[Listing, list[Stray]]:
             for url in urls
         },
     )
-    # It has the checksums of all the rest.
-    if job.previous and (success := store.stat(f"{job.previous}/_SUCCESS")):
-        listing.others[f"--previous {job.previous}"] = [Listed("_SUCCESS", success)]
+    for output in job.earlier_outputs:
+        # It has the checksums of all the rest.
+        if success := store.stat(f"{output}/_SUCCESS"):
+            listing.others[f"--previous {output}"] = [Listed("_SUCCESS", success)]
     read = {shard.file.url for shard in listing.shards}
     return listing, sorted({stray for stray in seen if stray.url not in read})
 
@@ -104,8 +106,9 @@ def _named(files: dict[str, File], bases: Sequence[str]) -> list[Listed]:
     """In natural order. Names must not change when shards are added, so they start from `bases`."""
     common = posixpath.commonprefix([f"{base.rstrip('/')}/" for base in bases]).rpartition("/")[0]
     named = [Listed(url.removeprefix(f"{common}/"), file) for url, file in files.items()]
-    return sorted(named, key=lambda shard: (_natural(shard.name), shard.name))
+    return sorted(named, key=lambda shard: (natural_order(shard.name), shard.name))
 
 
-def _natural(name: str) -> list[int | str]:
+def natural_order(name: str) -> list[int | str]:
+    """A sort key that puts 9 before 10."""
     return [int(p) if n % 2 else p for n, p in enumerate(re.split(r"([0-9]+)", name))]

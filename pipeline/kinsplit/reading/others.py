@@ -1,4 +1,4 @@
-"""The inputs beside the corpus, checked against their headers: known pairs and references."""
+"""The inputs beside the corpus, checked against their headers: known pairs, references, ids."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -26,6 +26,11 @@ class PairList(NamedTuple):
     ends: list[Column]
 
 
+class IdList(NamedTuple):
+    table: Table
+    id: Column
+
+
 class ReferenceVectors(NamedTuple):
     what: str
     #: For matrices, it has their names and rows alone.
@@ -44,6 +49,8 @@ class Others(NamedTuple):
     pairs: Sequence[PairList] = ()
     vectors: Sequence[ReferenceVectors] = ()
     tables: Sequence[ReferenceTable] = ()
+    #: That of `--forget`, if it has rows.
+    forgotten: IdList | None = None
 
     @property
     def reference_vectors(self) -> int:
@@ -56,6 +63,7 @@ def describe_others(job: Job, headers: Headers, corpus: Corpus) -> Others:
         [own.pairs(*given) for given in headers.listing.of("--pairs").items()],
         [own.vectors(*given) for given in headers.listing.of("--reference-embeddings").items()],
         [own.values(*given) for given in headers.listing.of("--reference-metadata").items()],
+        own.ids(headers.listing.others[f"--forget {job.forget}"]) if job.forget else None,
     )
 
 
@@ -85,10 +93,18 @@ class _Describer(NamedTuple):
     def pairs(self, what: str, listed: Sequence[Listed]) -> PairList:
         table = self._table([self.headers.shards[own] for own in listed])
         names = self.job.pair_columns.split(",") if table.rows else []
-        ends = [self._scope(table).stored("--pair-columns", METADATA, name) for name in names]
+        return PairList(what, table, [self._ids("--pair-columns", table, name) for name in names])
+
+    def ids(self, listed: Sequence[Listed]) -> IdList | None:
+        if not (table := self._table([self.headers.shards[own] for own in listed])).rows:
+            return None
+        name = self.job.id if matching(self.job.id, Named("", table).columns) else "id"
+        return IdList(table, self._ids("--forget", table, name))
+
+    def _ids(self, flag: str, table: Table, name: str) -> Column:
+        column = recipe.id_column(self._scope(table).stored(flag, METADATA, name))
         # Pandas writes the id 7 as 7.0 in a column with gaps.
-        is_whole = pa.types.is_integer(self.corpus.recipe.id_type)
-        return PairList(what, table, [replace(recipe.id_column(e), is_key=is_whole) for e in ends])
+        return replace(column, is_key=pa.types.is_integer(self.corpus.recipe.id_type))
 
     def vectors(self, what: str, listed: Sequence[Listed]) -> ReferenceVectors:
         if matrices := self.headers.reference_matrices.get(what):

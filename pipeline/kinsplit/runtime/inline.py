@@ -9,12 +9,14 @@ from distributed import Client
 
 from kinsplit.runtime.store import OWN
 from kinsplit.runtime.tasks import Budget, Stage, Task
+from kinsplit.tuning import Tuning
 
 T = TypeVar("T")
+BUDGET = Budget(2**26, 1, Tuning().fan_out)
 
 
 class Inline(Stage):
-    def __init__(self, name: str, folder: str, budget: Budget) -> None:
+    def __init__(self, name: str, folder: str, budget: Budget = BUDGET) -> None:
         super().__init__(name, folder, cast("Client", None), budget)
 
     def map(

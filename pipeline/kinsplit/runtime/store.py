@@ -167,6 +167,21 @@ def files_under(url: str) -> list[File]:
     return []
 
 
+def folders_in(url: str) -> list[str]:
+    """The names of the folders directly in a folder, without links to others."""
+
+    def request(fs: Any, path: str) -> list[str]:
+        if fs is LOCAL:
+            with os.scandir(path) as entries:
+                return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+        names = (info["name"] for info in fs.ls(path, detail=True) if info["type"] == "directory")
+        return [name.rstrip("/").rpartition("/")[2] for name in names if name.rstrip("/") != path]
+
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return _ask(url, request)
+    return []
+
+
 def files_matching(pattern: str) -> list[File]:
     """Every object that matches a glob, or lies below a folder that does."""
     fs, matches = locate(pattern)[0], {}
@@ -310,6 +325,45 @@ def create(url: str, data: bytes, *, is_durable: bool = True) -> bytes:
         return data
 
     return _put(url, request)
+
+
+def refresh(url: str, make: Callable[[], bytes]) -> None:
+    """Write what `make` returns. Of calls that overlap, the one that made its content last stands.
+
+    On a disk and on S3 an earlier content never replaces a later one. Elsewhere it may, until the
+    call that wrote it has made its content again. On a disk, no other file of the folder may be
+    written meanwhile.
+    """
+    if not protocol(url):
+        while not _refreshed_on_disk(url, make):
+            pass
+        return
+
+    def request(fs: Any, path: str) -> None:
+        while True:
+            file, data = stat(url), make()
+            if read_if_present(url) == data:
+                return
+            condition = {"IfMatch": f'"{file.version}"'} if file and "s3" in fs.protocol else {}
+            try:
+                fs.pipe_file(path, data, mode="overwrite" if file else "create", **condition)
+            except Exception:
+                # Stores word a conflict in many ways.
+                if stat(url) == file:
+                    raise
+
+    _put(url, request)
+
+
+def _refreshed_on_disk(path: str, make: Callable[[], bytes]) -> bool:
+    """Each writer stages its file, then makes its content, then deletes what others have staged."""
+    with _staged(path, (make() for _ in range(1)), is_durable=True) as temporary:
+        for other in {*temporary.parent.glob(f".{OWN}*.tmp")} - {temporary}:
+            other.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            temporary.replace(path)
+            return True
+    return False
 
 
 def remove(urls: Sequence[str]) -> None:

@@ -1,5 +1,7 @@
 """What predictions are held against: a set's rows, their units, and constants from train."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,6 +19,13 @@ from kinsplit.using import fitting
 from kinsplit.using.finished import Finished
 from kinsplit.using.source import Source
 from kinsplit.using.stages import Stages
+
+
+class _InMemory(NamedTuple):
+    rows: pa.Table
+
+    def table(self) -> pa.Table:
+        return self.rows
 
 
 def held_out(finished: Finished, settings: Scoring) -> dict[Kept, pa.Table]:
@@ -44,25 +53,28 @@ def units(
     finished: Finished, settings: Scoring, stages: Stages, tables: dict[Kept, pa.Table]
 ) -> Ints:
     """Each row's unit, from 0. A row without a value of `--cluster-by` stays with its group."""
-    groups = numbered(np.concatenate([own["group"].to_numpy() for own in tables.values()]))[
-        1
-    ].astype(np.int64)
+    whole = pa.concat_tables(table.select(["id", "group"]) for table in tables.values())
+    groups = numbered(whole["group"].to_numpy())[1].astype(np.int64)
     if not settings.cluster_by:
         return groups
     wanted = [("--cluster-by", name.strip()) for name in settings.cluster_by.split("+")]
-    source, parts = Source(finished, settings, stages, wanted), []
+    source = Source(finished, settings, stages, wanted)
     for column in source.columns:
         column_types.check_single(column.what, column.kinds)
         column_types.check_comparable(column.what, column.kinds)
-    for join, table in zip(source.joins(list(tables)), tables.values(), strict=True):
-        cells, order = [pa.nulls(0, pa.large_binary())], [np.empty(0, np.int64)]
-        for frame, rows, index in join.frames(table):
-            own = [values.without_point_zero(frame.spelled(c).take(rows)) for c in source.columns]
-            is_exact = finished.report.settings.get("exact_keys")
-            cells.append(values.joined(own if is_exact else list(map(canonical, own))))
-            order.append(index)
-        parts.append(pa.concat_arrays(cells).take(np.argsort(np.concatenate(order))))
-    spelled = pa.concat_arrays(parts)
+    cells, order = [pa.nulls(0, pa.large_binary())], [np.empty(0, np.int64)]
+    for frame, rows, index in source.by_id(_InMemory(whole)).frames(whole):
+        parts = [values.without_point_zero(frame.spelled(c).take(rows)) for c in source.columns]
+        is_exact = finished.report.settings.get("exact_keys")
+        cells.append(values.joined(parts if is_exact else list(map(canonical, parts))))
+        order.append(index)
+    found = pa.array(np.concatenate(order))
+    if gone := len(whole) - len(found):
+        raise InputError(
+            f"--cluster-by: {gone:,} of the {len(whole):,} rows have left the corpus, so their "
+            "units are unknown. Leave it out, or name the corpus as it was with --metadata."
+        )
+    spelled = pa.concat_arrays(cells).take(pc.sort_indices(found))
     unit = np.where(spelled.is_valid(), numbered(spelled)[1], -1 - groups)
     unit = np.where(unit < 0, greatest(groups, unit, groups.max() + 1)[groups], unit)
     return numbered(unit)[1].astype(np.int64)

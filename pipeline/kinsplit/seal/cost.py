@@ -35,6 +35,11 @@ def held_out_share(job: Job, held_out_rows: int, group_rows: int, sample_rows: i
     return min(math.nextafter(1, 0), sample_rows / max(1, held_out_rows))
 
 
+def skips_screen(job: Job, held_out_rows: int, deleted_rows: int) -> bool:
+    """Whether deleted training rows are too dear to compare, for a job that accepts a sample."""
+    return job.seal == "sample" and _is_dear(held_out_rows, deleted_rows)
+
+
 def check_folds(job: Job, rows: int) -> None:
     if job.folds and job.fold_seal == "exact" and may_be_refused(job, rows):
         raise SettingsError(

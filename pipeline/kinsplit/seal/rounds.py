@@ -12,10 +12,12 @@ from kinsplit.groups import cutting, merge
 from kinsplit.groups.members import Grouped, Source
 from kinsplit.groups.stage import Grouping, group
 from kinsplit.job import Job
+from kinsplit.runtime import exchange
 from kinsplit.runtime.digests import digest
 from kinsplit.runtime.exchange import Parcel, flatten
 from kinsplit.runtime.tasks import Runner
 from kinsplit.seal import cost, neighbours
+from kinsplit.seal.deleted import Deleted, screen
 from kinsplit.seal.stage import Coded, Round, Terms, seal
 from kinsplit.search.fit import Fit
 from kinsplit.tuning import Tuning
@@ -37,6 +39,7 @@ class Linked:
     fit: Fit | None
     #: The links of `--pairs`, which are among the others too.
     known: list[Parcel]
+    deleted: Deleted
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,12 @@ class Sealed:
     fold_share: float
     #: How many of the giants that were cut had each number of rows.
     cut_giants: dict[int, int]
+    #: Whether the held-out rows were compared with the codes of deleted training rows, if any.
+    is_screened: bool
+
+    @property
+    def suspect_rows(self) -> int:
+        return sum(exchange.count(block.source.suspect_rows) for block in self.blocks)
 
     def rows_of(self, block: int) -> list[Parcel]:
         return [parcel for done in self.rounds for parcel in done.sealed[block]]
@@ -81,9 +90,12 @@ class _Rounds:
     rounds: list[Round] = field(default_factory=list)
     #: Pairs that tie rows even within a giant.
     ties: list[Parcel] = field(default_factory=list)
+    #: What the next screen may spend on rows that are not held out yet.
+    comparisons_ahead: int = 0
 
     def __post_init__(self) -> None:
         self.key, self.rows = self.linked.key, self.linked.sources[-1].block.stop
+        self.sources = self.linked.sources
         # The first groups outlive a change of sizes or seed.
         arguments = (self.linked.sources, self.linked.links, self.job.undated == "train")
         self.whole = self.runner.run("group", self.key, group, *arguments)
@@ -108,7 +120,7 @@ class _Rounds:
 
     def _grouped(self) -> tuple[list[Grouped], Grouping, list[Parcel]]:
         """The blocks, their groups or pieces, and the links that those must respect."""
-        sources, grouping = self.linked.sources, self.whole
+        sources, grouping = self.sources, self.whole
         missed = flatten(done.missed for done in self.rounds)
         others = self.linked.known + missed
         if self.is_cut:
@@ -123,9 +135,16 @@ class _Rounds:
         while True:
             arguments = (self.job, self.tuning, blocks, grouping, earlier, self.continued)
             assignment = self._run("assign", assign, *arguments)
-            result = Sealed(
-                blocks, grouping, assignment, self.rounds, 1, others, fold_share, self._giants()
-            )
+            held_out = sum(pick.rows for pick in assignment.picks)
+            deleted_rows = exchange.count(self.linked.deleted.codes)
+            is_screened = not cost.skips_screen(self.job, held_out, deleted_rows)
+            if is_screened and deleted_rows:
+                if not (clear := self._screened(blocks, assignment)):
+                    earlier, (blocks, grouping, others) = Earlier(assignment.picks), self._grouped()
+                    continue
+                blocks = clear
+            facts = (others, fold_share, self._giants(), is_screened)
+            result = Sealed(blocks, grouping, assignment, self.rounds, 1, *facts)
             if self.linked.fit is None or self.job.threshold is None:
                 self.vet(blocks, assignment, None)
                 return result
@@ -147,6 +166,25 @@ class _Rounds:
                 continue
             earlier, (blocks, grouping, others) = Earlier(assignment.picks), self._grouped()
 
+    def _screened(self, blocks: list[Grouped], assignment: Assignment) -> list[Grouped] | None:
+        """The blocks with the held-out rows clear, unless suspects make the sets be drawn again.
+
+        Each such round looks further ahead, so they are few even if most new rows are suspects.
+        """
+        deleted, fit, threshold = self.linked.deleted, self.linked.fit, self.job.threshold
+        assert fit
+        assert threshold
+        share = self.comparisons_ahead / (self.rows * exchange.count(deleted.codes))
+        coded = list(zip(blocks, self.linked.coded, strict=True))
+        terms = Terms(fit, threshold, 1)
+        found = self._run("screen", screen, deleted, terms, assignment, coded, share)
+        self.sources = list(map(found.applied, self.sources))
+        if not any(found.suspects):
+            return [Grouped(found.applied(source), url) for source, url in blocks]
+        self.comparisons_ahead = 4 * self.comparisons_ahead or self.tuning.screen_comparisons
+        self.whole = self._group(self.sources, self.whole.forest)
+        return None
+
     def _giants(self) -> dict[int, int]:
         limit = self.job.max_group_rows or 0
         return {size: n for size, n in self.whole.sizes.items() if self.is_cut and size > limit}
@@ -160,10 +198,8 @@ class _Rounds:
         ahead = self._run("outlook", outlook.survey, blocks, assignment, sealed)
         if not self.rounds:
             self.vet(blocks, assignment, ahead)
-            held_out, most = (
-                sum(pick.rows for pick in assignment.picks),
-                self.tuning.seal_sample_rows,
-            )
+            held_out = sum(pick.rows for pick in assignment.picks)
+            most = self.tuning.seal_sample_rows
             self.share = cost.held_out_share(self.job, held_out, ahead.unsealed_rows, most)
         cost.check(self.job, ahead.unsealed_rows, self.rows)
 
@@ -172,7 +208,7 @@ class _Rounds:
         if merge.fits(self.runner.budget, done.bridges) and not self.is_cut:
             self.whole = self._run("group", merge.merge, self.whole, done.bridges)
         else:
-            self.whole = self._group(self.linked.sources, self.whole.forest + done.missed)
+            self.whole = self._group(self.sources, self.whole.forest + done.missed)
 
     def _beside(
         self, blocks: list[Grouped], terms: Terms, assignment: Assignment, pick: Pick

@@ -56,7 +56,7 @@ class Fit(NamedTuple):
         return ("code", "i1", (self.code_length,))
 
     def coder(self) -> Coder:
-        return _read_coder(self.coder_url)[0]
+        return read_coder(self.coder_url)
 
     def tree(self) -> Cells:
         own = _read(self.cells_url)
@@ -65,13 +65,17 @@ class Fit(NamedTuple):
 
 def _write(url: str, **arrays: Any) -> str:
     buffer = io.BytesIO()
-    np.savez(buffer, allow_pickle=False, **arrays)
+    np.savez_compressed(buffer, allow_pickle=False, **arrays)
     scratch.write(url, buffer.getvalue())
     return url
 
 
 def _read(url: str) -> dict[str, Array]:
     return dict(np.load(io.BytesIO(scratch.read(url)), allow_pickle=False))
+
+
+def read_coder(url: str) -> Coder:
+    return _read_coder(url)[0]
 
 
 @lru_cache(maxsize=1)

@@ -4,7 +4,7 @@ An old row stays in the cell that was its nearest, and fresh rows go to more cel
 Only codes move. The search then takes the fresh rows, and the old ones that are near one.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kinsplit.arrays import INDEX, Array, Codes, Ints, Mask, Records, records, run_starts
-from kinsplit.kernel import panels, scan
 from kinsplit.reading.shards import Block
 from kinsplit.reading.vectors import SPAN_BYTES, Vectors
 from kinsplit.runtime import exchange, scratch, store
@@ -26,12 +25,10 @@ from kinsplit.search.tiles import Sieve
 #: The cell of a fresh row, which has none yet.
 NO_CELL = -1
 _NEAR = np.dtype([("position", np.int64), BUCKET])
-#: Rows that are near one of this many fresh rows meet no more, so a clump costs no square.
-_FRESH_AT_ONCE = 1024
 
 
 class Narrowed(NamedTuple):
-    #: Without digests.
+    #: Without identities.
     blocks: list[Encoded]
     #: For each block, the rows to search.
     rows: list[list[Parcel]]
@@ -115,14 +112,6 @@ def _by_cell(rows: Records) -> dict[int, Ints]:
     return dict(zip(cells[starts].tolist(), np.split(order, starts[1:]), strict=True))
 
 
-def _close(old: Codes, fresh: Codes, sieve: Sieve) -> Iterator[Ints]:
-    """The rows of `old` whose codes leave a pair with one of `fresh` possible."""
-    done, packed = 0, panels.pack(fresh, sieve.sketch)
-    while done < len(old):
-        done, rows, _ = scan.close_codes(old, done, fresh, packed, sieve.limits, False)
-        yield rows
-
-
 def _compare(
     task: Task,
     old_parcels: Sequence[Parcel],
@@ -136,10 +125,7 @@ def _compare(
     is_near, old_cells = np.zeros(len(old), bool), _by_cell(old)
     for cell, members in _by_cell(fresh).items():
         left = old_cells.get(cell, members[:0])
-        for start in range(0, len(members), _FRESH_AT_ONCE):
-            left, right = left[~is_near[left]], members[start : start + _FRESH_AT_ONCE]
-            for rows in _close(old["code"][left], fresh["code"][right], sieve):
-                is_near[left[rows]] = True
+        is_near[left] = tiles.may_pair(old["code"][left], fresh["code"][members], sieve)
     position = old["position"][is_near]
     sent = records(_NEAR, position=position, bucket=position // block_rows)
     return by_block.send(task.url("near"), sent)

@@ -9,7 +9,7 @@ import numpy as np
 
 from kinsplit.arrays import INDEX, Array, Ints, Records, records, run_starts
 from kinsplit.groups import forest
-from kinsplit.kernel.digests import DIGEST, digests
+from kinsplit.kernel.signatures import IDENTITY, identities
 from kinsplit.reading.shards import Block
 from kinsplit.reading.vectors import Vectors
 from kinsplit.runtime import exchange
@@ -29,8 +29,8 @@ class Encoded(NamedTuple):
     codes: list[Parcel]
     #: The rows whose vector is zero or not finite, as int64.
     bad_rows: list[Parcel]
-    #: A `DIGEST` of each row's vector.
-    digests: list[Parcel]
+    #: The `IDENTITY` of each row's vector.
+    identities: list[Parcel]
     #: Each row's nearest `CELL`.
     cells: list[Parcel]
 
@@ -114,12 +114,12 @@ def _route(
 ) -> tuple[list[Spill], list[Parcel], Encoded]:
     tree, coder, dtype = fit.tree(), fit.coder(), buckets.exchange.dtype
     spills, kept_codes = [], []
-    kinds = (forest.LINK, INDEX, DIGEST, CELL)
+    kinds = (forest.LINK, INDEX, IDENTITY, CELL)
     copies, bad_rows, hashed, nearest = ([np.empty(0, own)] for own in kinds)
     most_rows = int(task.budget.task_bytes / buckets.copies / dtype.itemsize)
     for own, stored in _chunks(vectors, only, most_rows):
         (codes, usable), start, position = coder.encode(stored), own[0], block.start + own
-        hashed.append(digests(stored))
+        hashed.append(identities(stored))
         kept_codes += exchange.put(task.url(f"codes{start}"), codes.view([fit.field])[:, 0])
         bad_rows.append(own[~usable])
         first = clumps.first_identical(stored, codes)
@@ -134,7 +134,7 @@ def _route(
         by_row = {"vector": stored, "code": codes, "cells": cells, "position": position}
         build = partial(_build, dtype, by_row, rows, bucket)
         spills += buckets.exchange.send_built(task.url(start), bucket, build)
-    kept = {"copies": copies, "bad": bad_rows, "digests": hashed, "cells": nearest}
+    kept = {"copies": copies, "bad": bad_rows, "identities": hashed, "cells": nearest}
     links, *others = (exchange.put(task.url(n), np.concatenate(own)) for n, own in kept.items())
     return spills, links, Encoded(kept_codes, *others)
 

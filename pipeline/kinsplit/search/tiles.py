@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.arrays import Array, Codes, Floats, Ints, Singles
+from kinsplit.arrays import Array, Codes, Floats, Ints, Mask, Singles
 from kinsplit.kernel import exact, panels, rounding, scan
 from kinsplit.kernel.exact import TOLERANCE
 from kinsplit.kernel.panels import Panels
@@ -24,6 +24,8 @@ EXACT_COST = 32
 _DENSE_TILE = (256, 1024)
 #: After codes fail to thin a batch, this many rows go without them.
 _DENSE_RUN = 4096
+#: A row that may pair with one of this many meets no more, so a clump costs no square.
+_CODES_AT_ONCE = 1024
 
 
 class Sieve(NamedTuple):
@@ -113,6 +115,20 @@ def pairs(left: Side, right: Side, sieve: Sieve, sets: Ints = NO_SETS) -> Iterat
         if EXACT_COST * (len(a) - len(batch.a) - batch.skipped) > (done - start) * len(right):
             dense_until = done + _DENSE_RUN
         yield batch
+
+
+def may_pair(left: Codes, right: Codes, sieve: Sieve) -> Mask:
+    """The rows of `left` whose codes do not rule out a pair with some row of `right`."""
+    result, undecided = np.zeros(len(left), bool), np.arange(len(left))
+    for start in range(0, len(right), _CODES_AT_ONCE):
+        if result[undecided].any():
+            left, undecided = left[~result[undecided]], undecided[~result[undecided]]
+        done, others = 0, right[start : start + _CODES_AT_ONCE]
+        packed = panels.pack(others, sieve.sketch)
+        while done < len(left):
+            done, rows, _ = scan.close_codes(left, done, others, packed, sieve.limits, False)
+            result[undecided[rows]] = True
+    return result
 
 
 def _by_product(

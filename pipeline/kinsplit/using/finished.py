@@ -16,6 +16,7 @@ from kinsplit.report import Report
 from kinsplit.requests import Reading
 from kinsplit.runtime import access, store
 from kinsplit.runtime.access import Session
+from kinsplit.series import log
 from kinsplit.settings import given
 from kinsplit.storage_options import SECRET_IN_URL, has_secret
 
@@ -30,12 +31,15 @@ def absolute(what: str, path: Path) -> str:
 
 
 class Finished:
-    """Each file is checked against its checksum as it is read. Use it within `reached`."""
+    """Each file is checked against its checksum as it is read. Use it within `reached`.
+
+    `output` may be the root of a series, which stands for its current split.
+    """
 
     def __init__(self, output: Path, settings: Reading) -> None:
         self.settings = settings
         with self.reached():
-            self.url = absolute("OUTPUT", output)
+            self.url = log.resolved(absolute("OUTPUT", output))
             self.files = {file.path: Kept(self.url, file) for file in read_split(self.url).files}
             self.report = Report.model_validate_json(self.files[REPORT].read())
 

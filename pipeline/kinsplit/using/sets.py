@@ -8,9 +8,9 @@ from kinsplit.assignment.rules import SPLITS
 from kinsplit.errors import SettingsError
 from kinsplit.reading import parquet
 from kinsplit.requests import Opening
-from kinsplit.using import source
+from kinsplit.using import joins
 from kinsplit.using.finished import Finished
-from kinsplit.using.source import Join, Source
+from kinsplit.using.source import Found, Source
 from kinsplit.using.stages import Stages
 
 
@@ -24,18 +24,28 @@ class Sets:
         stages: Stages,
         wanted: Sequence[tuple[str, str]],
     ) -> None:
-        self._finished = finished
+        self._finished, self._found = finished, dict[str, Found]()
         self.schema = parquet.read_footer(finished.under("manifest/test")[0].url).schema
         self._source = Source(finished, settings, stages, wanted) if wanted else None
         if self._source:
             self.schema = self._source.schema(self.schema)
 
-    def joins(self, name: str) -> list[Join]:
+    def find(self, name: str) -> Found:
         if name not in SPLITS:
             raise SettingsError(f"{name!r} is not a set. Name one of {', '.join(SPLITS)}.")
-        files = self._finished.under(f"manifest/{name}")
-        return self._source.joins(files) if self._source else source.alone(files)
+        if not self._source:
+            return Found(joins.alone(self._finished.under(f"manifest/{name}")))
+        if name not in self._found:
+            self._found[name] = self._source.find(name)
+        return self._found[name]
+
+    @property
+    def shards(self) -> list[str]:
+        """The names of the shards that the rows found so far may be in."""
+        if self._source and any(found.has_moved for found in self._found.values()):
+            return [shard.name for shard in self._source.corpus.shards]
+        return list(self._finished.state.starts)
 
     def batches(self, name: str) -> Iterator[pa.Table]:
-        for join in self.joins(name):
-            yield from join.batches(join.file.table(), self.schema)
+        for join in self.find(name).joins:
+            yield from join.batches(self.schema)

@@ -1,42 +1,42 @@
 """The corpus that a split was made from: its columns and vectors, for the rows of a manifest.
 
-Rows are found by shard and row, and their ids must still agree. Their other values may change.
-Rows whose places a vault hides are found by id.
+Rows are found by shard and row while their ids agree, and otherwise by id, as are those whose
+places a vault hides. Their other values may change. Rows that have left the corpus are left out.
 """
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from kinsplit.arrays import Array, Ints
+from kinsplit.arrays import Ints
 from kinsplit.errors import InputError, SettingsError
+from kinsplit.events import tell
 from kinsplit.incremental.ledger import Kept
 from kinsplit.job import Job
 from kinsplit.names import folded
-from kinsplit.reading import (
-    column_types,
-    columns,
-    copies,
-    frames,
-    sides,
-    unpacking,
-    values,
-    vectors,
-)
-from kinsplit.reading.columns import Column, Derived
+from kinsplit.output.claim import Claim
+from kinsplit.output.files import CLAIM
+from kinsplit.reading import columns, copies, sides, unpacking, vectors
+from kinsplit.reading.columns import Derived
 from kinsplit.reading.corpus import Corpus, describe
-from kinsplit.reading.frames import Frame, View
+from kinsplit.reading.frames import View
 from kinsplit.reading.headers import Headers, read_headers
-from kinsplit.reading.listing import absolute, list_corpus
-from kinsplit.reading.shards import Block, overlaps
+from kinsplit.reading.listing import Listing, absolute, list_corpus
+from kinsplit.reading.shards import overlaps
 from kinsplit.reading.sides import Joined
 from kinsplit.reading.vectors import Vectors
 from kinsplit.requests import Opening
+from kinsplit.runtime.exchange import Delivered
+from kinsplit.runtime.tasks import Task
+from kinsplit.series import siblings
 from kinsplit.tuning import Tuning
+from kinsplit.using import relocating
 from kinsplit.using.finished import Finished, block_of, is_hidden
+from kinsplit.using.joins import Join, Part, Rows, type_of
 from kinsplit.using.stages import Stages
 
 #: The settings that say how columns are read, and those that say how vectors are.
@@ -71,111 +71,13 @@ def read_whole(stages: Stages, headers: Headers) -> Headers:
     )
 
 
-class _Part(NamedTuple):
-    block: Block
-    joined: list[str]
-    vectors: Vectors | None
+class Found(NamedTuple):
+    """The rows of a set in the corpus as it is now."""
 
-
-class Join(NamedTuple):
-    """A manifest file, and all that a task needs to find its rows in the corpus."""
-
-    file: Kept
-    parts: list[_Part]
-    #: Each shard's first position in the corpus as it is now.
-    starts: dict[str, int]
-    id: Column | None
-    view: View
-
-    def _positions(self, manifest: pa.Table) -> Ints:
-        shards, rows = manifest["shard"], manifest["row"]
-        if is_hidden(self.file):
-            if self.id:
-                return self._found_by_id(self.id, manifest["id"])
-            places = pc.extract_regex(manifest["id"], r"(?s)^(?P<shard>.*):(?P<row>\d+)$")
-            shards, rows = places.flatten()
-        shard = pc.index_in(shards, pa.array(self.starts, pa.large_string())).to_numpy()
-        positions: Ints = (
-            np.array([*self.starts.values()])[shard] + rows.cast(pa.int64()).to_numpy()
-        )
-        return positions
-
-    def _found_by_id(self, column: Column, ids: pa.ChunkedArray) -> Ints:
-        wanted, positions = values.as_bytes(ids.combine_chunks()), np.full(len(ids), -1)
-        for block, joined, _ in self.parts:
-            index = pc.index_in(
-                frames.spelled(block, View([column], self.view.where), joined), wanted
-            )
-            positions[index.drop_null()] = block.start + np.flatnonzero(index.is_valid())
-        for n in np.flatnonzero(positions < 0)[:1].tolist():
-            raise InputError(
-                f"The corpus no longer has the id {values.spell(ids[n : n + 1])[0]!r}. Restore "
-                "it, or split again with --previous."
-            )
-        return positions
-
-    def _rows(self, manifest: pa.Table) -> Iterator[tuple[_Part, Ints, Ints]]:
-        """For each block: its wanted rows, ascending, and their indices in the manifest."""
-        positions = self._positions(manifest)
-        order = np.argsort(positions)
-        for part in self.parts:
-            own = order[slice(*np.searchsorted(positions[order], part.block[1:3]))]
-            if len(own):
-                yield part, positions[own] - part.block.start, own
-
-    def frames(self, manifest: pa.Table) -> Iterator[tuple[Frame, Ints, Ints]]:
-        """Frames of the corpus, the wanted rows of each, and their indices in the manifest."""
-        view = self.view._replace(columns=[*self.view.columns, *filter(None, [self.id])])
-        for part, rows, index in self._rows(manifest):
-            start = 0
-            for frame in frames.frames(part.block, view, part.joined):
-                first, end = np.searchsorted(rows, [start, start + frame.rows])
-                if end > first:
-                    self._check(
-                        frame, own := rows[first:end] - start, manifest["id"].take(index[first:end])
-                    )
-                    yield frame, own, index[first:end]
-                if end == len(rows):
-                    break
-                start += frame.rows
-
-    def _check(self, frame: Frame, rows: Ints, ids: pa.ChunkedArray) -> None:
-        if self.id is None:
-            return
-        agree = pc.equal(frame.spelled(self.id).take(rows), values.as_bytes(ids.combine_chunks()))
-        if (n := pc.index(agree.fill_null(False), False).as_py()) >= 0:
-            raise InputError(
-                f"{frame.piece.url}, row {frame.start + rows[n]} no longer has the id "
-                f"{values.spell(ids[n : n + 1])[0]!r}. Restore the shard, or split again with "
-                "--previous."
-            )
-
-    def batches(self, manifest: pa.Table, schema: pa.Schema) -> Iterator[pa.Table]:
-        """The manifest's rows with the view's columns after them, whose fields end the schema."""
-        if not self.view.columns:
-            yield manifest
-            return
-        if not is_hidden(self.file):
-            yield from (table for table, _ in self._extended(manifest, schema))
-            return
-        # The corpus's order would tell the labels.
-        tables, indices = zip(*self._extended(manifest, schema), strict=True)
-        yield pa.concat_tables(tables).take(np.argsort(np.concatenate(indices)))
-
-    def _extended(self, manifest: pa.Table, schema: pa.Schema) -> Iterator[tuple[pa.Table, Ints]]:
-        for frame, rows, index in self.frames(manifest):
-            more = [frame.in_type(own, _type_of(own)).take(rows) for own in self.view.columns]
-            yield pa.table([*manifest.take(index).columns, *more], schema=schema), index
-
-    def vectors(self, manifest: pa.Table, most_rows: int) -> Iterator[Array]:
-        for part, rows, _ in self._rows(manifest):
-            assert part.vectors
-            for start in range(0, len(rows), most_rows):
-                yield part.vectors.take(rows[start : start + most_rows])
-
-
-def _type_of(column: Column) -> pa.DataType:
-    return column_types.common(column.what, column.kinds)
+    joins: list[Join]
+    gone_rows: int = 0
+    #: Whether some rows have other places than the manifests gave them.
+    has_moved: bool = False
 
 
 class Source:
@@ -190,6 +92,7 @@ class Source:
         embeddings: Sequence[str] | None = None,
     ) -> None:
         """Vectors are read if `embeddings` is given: from there, or else from where they were."""
+        self._stages = stages
         self._finished, self._names = finished, [name for _, name in wanted]
         names = [n for n, field in Job.names().items() if Job.describe(field)["changes_answer"]]
         job = Job(**finished.stated(*names), output=finished.url)
@@ -205,7 +108,7 @@ class Source:
         )
         headers = read_whole(stages, read_headers(job, list_corpus(job)[0]))
         self.corpus = corpus = describe(job, headers, Tuning())
-        self._starts = self._placed(corpus, headers)
+        self._starts, self._listing = self._placed(corpus, headers), headers.listing
         joins: list[Joined] = []
         for url in job.join:
             joins.append(sides.join(stages.new("join"), corpus, f"--join {url}", joins))
@@ -215,7 +118,7 @@ class Source:
             if unpacking.is_needed(found):
                 matrices = unpacking.unpack(stages.new("vectors"), corpus, joined).matrices
             blocks += vectors.by_block(corpus, found, matrices)
-        self._parts = list(map(_Part, corpus.blocks, joined, blocks or [None] * len(joined)))
+        self._parts = list(map(Part, corpus.blocks, joined, blocks or [None] * len(joined)))
         self.columns = [corpus.recipe.more[name] for name in self._names]
         was, now = finished.state.typings, corpus.recipe.typings
         changed = [name for name in now if was[name] != now[name]]
@@ -227,21 +130,23 @@ class Source:
             )
 
     def _placed(self, corpus: Corpus, headers: Headers) -> dict[str, int]:
-        """The first position now of each shard that the split had."""
+        """The first position now of each shard that the split had, unless it is gone or cut."""
         state, now = self._finished.state, {own.name: n for n, own in enumerate(corpus.shards)}
         sizes = {own.name: own.file.size for own in headers.listing.metadata}
         old_sizes = {own.name: own.file.size for own in state.shards.get("--metadata", ())}
+        starts = {}
         for name, rows in zip(state.starts, np.diff(self._old_starts).tolist(), strict=True):
             if name not in now:
-                raise InputError(
-                    f"The corpus no longer has the shard {name!r}. If it has moved, name it with "
-                    "--metadata."
-                )
+                continue
             shard = corpus.shards[now[name]]
-            # Without ids, nothing else would show that the rows are others.
-            if shard.rows < rows or old_sizes.get(name, sizes[name]) != sizes[name]:
-                raise InputError(f"{shard.url} has changed since it was split. Restore it.")
-        return {name: int(corpus.starts[now[name]]) for name in state.starts}
+            if name in old_sizes and (shard.rows < rows or old_sizes[name] != sizes[name]):
+                raise InputError(
+                    f"{shard.url} has changed since it was split, and with --positional-ids its "
+                    "rows cannot be recognised. Restore it, or remove it to leave its rows out."
+                )
+            if shard.rows >= rows:
+                starts[name] = int(corpus.starts[now[name]])
+        return starts
 
     @property
     def _old_starts(self) -> Ints:
@@ -253,23 +158,90 @@ class Source:
         for name, column in zip(self._names, self.columns, strict=True):
             while folded(name) in map(folded, schema.names):
                 name = f"source_{name}"
-            schema = schema.append(pa.field(name, _type_of(column)))
+            schema = schema.append(pa.field(name, type_of(column)))
         return schema
 
-    def joins(self, files: Sequence[Kept]) -> list[Join]:
-        size, old, names = self._finished.state.block_rows, self._old_starts, list(self._starts)
-        recipe, each, found = self.corpus.recipe, self.corpus.block_rows, []
-        for file in files:
-            start, starts, numbers = block_of(file) * size, {}, set[int]()
-            span = (0, old[-1]) if is_hidden(file) else (start, min(start + size, old[-1]))
-            for n, first, end in overlaps(old, *span):
-                starts[names[n]] = at = self._starts[names[n]]
-                numbers.update(range((at + first) // each, (at + end - 1) // each + 1))
-            parts = [self._parts[n] for n in sorted(numbers)]
-            found.append(Join(file, parts, starts, recipe.id, View(self.columns, recipe.where)))
+    def find(self, name: str) -> Found:
+        """Raises `InputError` if the corpus has none of the set's rows, and none of train's."""
+        files, rows = (
+            self._finished.under(f"manifest/{name}"),
+            self._finished.report.sizes[name].rows,
+        )
+        if self._is_as_split:
+            return Found([join for join in map(self._in_place, files) if join])
+        found = self._found(files)
+        if rows and found.gone_rows == rows:
+            if name == "train":
+                raise InputError(
+                    f"The corpus has none of the ids of {self._finished.url}'s train set. If it "
+                    "has moved, name it with --metadata."
+                )
+            self.find("train")
+        if gone := found.gone_rows:
+            message = f"{name}: {gone:,} of {rows:,} rows have left the corpus, and are left out"
+            tell("gone_rows", message, logging.WARNING, split=name, rows=gone)
         return found
 
+    def by_id(self, rows: Rows) -> Join:
+        return self._join(rows, self._parts, None)
 
-def alone(files: Sequence[Kept]) -> list[Join]:
-    """For the manifests without any column of the corpus."""
-    return [Join(file, [], {}, None, View([])) for file in files]
+    def _join(self, rows: Rows, parts: list[Part], starts: dict[str, int] | None) -> Join:
+        recipe = self.corpus.recipe
+        return Join(rows, parts, starts, recipe.id, View(self.columns, recipe.where))
+
+    @cached_property
+    def _is_as_split(self) -> bool:
+        """Whether every table that the split read is still there, in the version that it had."""
+
+        def tables(listing: Listing) -> set[object]:
+            return {shard for table in (listing.metadata, *listing.joins) for shard in table}
+
+        claim = siblings.finished(Claim, CLAIM, self._finished.url)
+        is_versioned = claim and not claim.listing.unversioned
+        return bool(claim and is_versioned and tables(claim.listing) <= tables(self._listing))
+
+    def _in_place(self, file: Kept) -> Join | None:
+        """For a file's rows where they were, unless one of their shards is gone or cut."""
+        if is_hidden(file):
+            return self.by_id(file)
+        state, old, each = self._finished.state, self._old_starts, self.corpus.block_rows
+        start, names = block_of(file) * state.block_rows, list(state.starts)
+        starts, numbers = {}, set[int]()
+        for n, first, end in overlaps(old, start, min(start + state.block_rows, old[-1])):
+            if (at := self._starts.get(names[n])) is None:
+                return None
+            starts[names[n]] = at
+            numbers.update(range((at + first) // each, (at + end - 1) // each + 1))
+        return self._join(file, [self._parts[n] for n in sorted(numbers)], starts)
+
+    def _found(self, files: Sequence[Kept]) -> Found:
+        stage, joins = self._stages.new("find"), list(map(self._in_place, files))
+        counts = stage.map("check", _gone_rows, [(join,) for join in joins])
+        checked = list(zip(files, joins, counts, strict=True))
+        kept = [join for _, join, gone in checked if join and gone is not None]
+        gone_rows = sum(filter(None, counts))
+        if not (others := [file for file, _, gone in checked if gone is None]):
+            return Found(kept, gone_rows)
+        moved, more = relocating.relocate(stage, others, self._parts, self._ids)
+        starts = dict(
+            zip((s.name for s in self.corpus.shards), self.corpus.starts.tolist(), strict=False)
+        )
+        for rows in moved:
+            part = self._parts[rows.block]
+            kept.append(
+                self._join(rows, [part], {p.name: starts[p.name] for p in part.block.pieces})
+            )
+        return Found(kept, gone_rows + more, has_moved=True)
+
+    @cached_property
+    def _ids(self) -> Delivered:
+        recipe, rows = self.corpus.recipe, self._finished.report.inputs.rows
+        stage = self._stages.new("index")
+        return relocating.index_ids(stage, self._parts, recipe.id, recipe.where, rows)
+
+
+def _gone_rows(task: Task, join: Join | None) -> int | None:
+    """How many of its rows a join leaves out, or None if it would look in the wrong places."""
+    if join and join.starts is None:
+        return int(np.sum(join.positions(join.rows.table()) < 0))
+    return 0 if join and join.is_in_place() else None

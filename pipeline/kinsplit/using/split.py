@@ -20,8 +20,8 @@ from kinsplit.runtime import access, store
 from kinsplit.runtime.access import Access, Session
 from kinsplit.using import stages
 from kinsplit.using.finished import Finished
+from kinsplit.using.joins import Join
 from kinsplit.using.sets import Sets
-from kinsplit.using.source import Join
 from kinsplit.using.stages import Stages
 
 if TYPE_CHECKING:
@@ -33,19 +33,21 @@ class Split:
     """What `kinsplit.open` returns.
 
     `columns` are those of the corpus, derived and joined ones too. They follow the manifest's, with
-    `source_` before a name that it has. Their scratch lasts until Python exits.
+    `source_` before a name that it has. Their scratch lasts until Python exits. With them, rows
+    that have left the corpus are left out, and `gone_rows` counts those for each set that was read.
     """
 
     def __init__(self, finished: Finished, settings: Opening) -> None:
         self._finished, self._settings, self.report = finished, settings, finished.report
+        self.gone_rows: dict[str, int] = {}
 
     def dataset(self, name: str, columns: str | Sequence[str] = ()) -> "pyarrow.dataset.Dataset":
         """A set as an Arrow dataset. With `columns`, it is first copied into scratch."""
         import pyarrow.dataset
 
         with self._finished.reached():
-            sets, made = self._sets(columns)
-            urls = [own.file.url for own in sets.joins(name)]
+            sets, made = self._sets(name, columns)
+            urls = [file.url for file in self._finished.under(f"manifest/{name}")]
             if columns:
                 stage, urls = made.new("set"), []
                 for table in sets.batches(name):
@@ -60,8 +62,10 @@ class Split:
         import dask.dataframe
 
         with self._finished.reached():
-            sets, _ = self._sets(columns)
-            joins = [partial(_partition, join) for join in sets.joins(name)]
+            sets, _ = self._sets(name, columns)
+            # Dask needs a partition, even for a set whose rows have all gone.
+            found: list[Join | None] = [*sets.find(name).joins] or [None]
+            joins = [partial(_partition, join) for join in found]
         frame: dask.dataframe.DataFrame = dask.dataframe.from_map(
             operator.call,
             joins,
@@ -71,11 +75,14 @@ class Split:
         )
         return frame
 
-    def _sets(self, columns: str | Sequence[str]) -> tuple[Sets, Stages]:
+    def _sets(self, name: str, columns: str | Sequence[str]) -> tuple[Sets, Stages]:
         names = dict.fromkeys([columns] if isinstance(columns, str) else columns)
         made = Stages(stages.new_folder(self._settings.work), None)
         atexit.register(_remove, made.folder, self._settings.storage_option)
-        return Sets(self._finished, self._settings, made, [("columns", n) for n in names]), made
+        sets = Sets(self._finished, self._settings, made, [("columns", n) for n in names])
+        gone = sets.find(name).gone_rows
+        self.gone_rows |= {name: gone} if names else {}
+        return sets, made
 
     def cv(self, ids: Iterable[Any]) -> list[tuple[Ints, Ints]]:
         """The folds as scikit-learn's `cv=` takes them: (train, validation) indices into `ids`.
@@ -129,9 +136,9 @@ def _as_frame(table: pa.Table) -> Any:
     return table.to_pandas(types_mapper=pd.ArrowDtype)
 
 
-def _partition(join: Join, own: Access, schema: pa.Schema) -> Any:
+def _partition(join: Join | None, own: Access, schema: pa.Schema) -> Any:
     with access.using(Session(own)):
-        tables = [schema.empty_table(), *join.batches(join.file.table(), schema)]
+        tables = [schema.empty_table(), *(join.batches(schema) if join else ())]
     return _as_frame(pa.concat_tables(tables))
 
 

@@ -10,14 +10,12 @@ from itertools import count
 from distributed import Client
 
 from kinsplit.errors import KinsplitError, SettingsError
-from kinsplit.runtime import access, checkup, cluster, store
+from kinsplit.runtime import access, checkup, cluster, inline, store
 from kinsplit.runtime.calls import Run
 from kinsplit.runtime.checkup import Presence
 from kinsplit.runtime.inline import Inline
-from kinsplit.runtime.tasks import Budget, Stage
+from kinsplit.runtime.tasks import Stage
 from kinsplit.tuning import Tuning
-
-_INLINE = Budget(2**26, 1, Tuning().fan_out)
 
 
 @dataclass
@@ -26,7 +24,7 @@ class Stages:
     client: Client | None
 
     def __post_init__(self) -> None:
-        self._numbers, self._budget = count(), _INLINE
+        self._numbers, self._budget = count(), inline.BUDGET
         if self.client:
             self._presence = Presence(self.client, access.session().access.patience_s)
             self._presence.wait()

@@ -11,7 +11,6 @@ from distributed import Client
 
 from kinsplit.answers import ClassWeight, ColumnStatistics, Components, Statistics
 from kinsplit.errors import InputError, SettingsError
-from kinsplit.incremental.ledger import Kept
 from kinsplit.job import Job
 from kinsplit.kernel import rounding
 from kinsplit.reading import classes, lists, values
@@ -23,7 +22,8 @@ from kinsplit.runtime.tasks import Stage, Task
 from kinsplit.using import fitting, stages
 from kinsplit.using.finished import Finished
 from kinsplit.using.fitting import Moments
-from kinsplit.using.source import Join, Source
+from kinsplit.using.joins import Join, Rows, alone
+from kinsplit.using.source import Source
 
 #: The covariance of wider vectors takes over 128 MiB, and a task holds several.
 MAX_PCA_DIMENSIONS = 4096
@@ -36,7 +36,7 @@ class Chosen(NamedTuple):
     fold: int | None = None
     is_timed: bool = False
 
-    def of(self, file: Kept) -> pa.Table:
+    def of(self, file: Rows) -> pa.Table:
         table = file.table()
         if self.fold is None:
             return table
@@ -46,21 +46,22 @@ class Chosen(NamedTuple):
 def stats(finished: Finished, settings: Fitting, client: Client | None) -> Statistics:
     chosen, fitted_on = _chosen(finished, settings)
     sets = ["train", *["validation"] * settings.with_validation]
-    files = flatten(finished.under(f"manifest/{name}") for name in sets)
     job = Job(metadata=".", output=".", scheduler=settings.scheduler, patience=settings.patience)
     connected = cluster.connect(job, client) if client or settings.scheduler else nullcontext()
     with finished.reached(), connected as own, stages.passing(settings.work, own) as made:
-        stage = made.new("stats")
-        are_flags = finished.report.settings["label"] in finished.report.inputs.multi_hot
-        counted = [(file, chosen, finished.has_classes, are_flags) for file in files]
-        rows, counts = stage.fold("count", _count, counted, _added)
-        columns, pca = {}, None
+        stage, source, gone_rows = made.new("stats"), None, 0
+        joins = alone(flatten(finished.under(f"manifest/{name}") for name in sets))
         if settings.columns or settings.pca:
             wanted = [("--columns", name) for name in settings.columns]
-            source = Source(
-                finished, settings, made, wanted, settings.embeddings if settings.pca else None
-            )
-            joins = source.joins(files)
+            embeddings = settings.embeddings if settings.pca else None
+            source = Source(finished, settings, made, wanted, embeddings)
+            found = list(map(source.find, sets))
+            joins, gone_rows = flatten(f.joins for f in found), sum(f.gone_rows for f in found)
+        are_flags = finished.report.settings["label"] in finished.report.inputs.multi_hot
+        counted = [(join.rows, chosen, finished.has_classes, are_flags) for join in joins]
+        rows, counts = stage.fold("count", _count, counted, _added)
+        columns, pca = {}, None
+        if source:
             if settings.pca and settings.pca > (most := min(source.corpus.width, rows - 1)):
                 raise SettingsError(
                     f"--pca {settings.pca}: the vectors have at most {most:,} components."
@@ -83,6 +84,7 @@ def stats(finished: Finished, settings: Fitting, client: Client | None) -> Stati
         output=finished.url,
         fitted_on=fitted_on,
         rows=rows,
+        gone_rows=gone_rows,
         columns=columns,
         classes=_weights(counts),
         pca=pca,
@@ -103,7 +105,7 @@ def _chosen(finished: Finished, settings: Fitting) -> tuple[Chosen, str]:
     return Chosen(fold, is_timed), f"the folds {'before' if is_timed else 'other than'} {fold}"
 
 
-def _count(file: Kept, chosen: Chosen, has_classes: bool, are_flags: bool) -> tuple[int, pa.Table]:
+def _count(file: Rows, chosen: Chosen, has_classes: bool, are_flags: bool) -> tuple[int, pa.Table]:
     table = chosen.of(file)
     labels = table["label"] if has_classes else pa.chunked_array([], pa.string())
     if are_flags:
@@ -131,7 +133,7 @@ def _columns(
         for kind, url in column.kinds.items():
             if not (values.is_number(kind) or values.is_text(kind) or pa.types.is_boolean(kind)):
                 raise InputError(f"{url}: column {column.what} holds {kind}, not numbers.")
-    # It checks the ids too, which the vectors rely on.
+    # It checks the ids again, which the vectors rely on.
     read = stage.map("read", _read, [(join, chosen) for join in joins])
     found = []
     for number, parts in enumerate(zip(*read, strict=True)):
@@ -153,7 +155,7 @@ def _columns(
 def _read(task: Task, join: Join, chosen: Chosen) -> list[tuple[list[Parcel], float, float]]:
     """For each column: its values, their mean and their scatter."""
     parts = [[np.empty(0)] for _ in join.view.columns]
-    for frame, rows, _ in join.frames(chosen.of(join.file)):
+    for frame, rows, _ in join.frames(chosen.of(join.rows)):
         for column, own in zip(join.view.columns, parts, strict=True):
             remedy = "Name such values with --missing when you split, or correct them"
             own.append(fitting.numbers_in(frame, column, rows, remedy))
@@ -167,7 +169,7 @@ def _read(task: Task, join: Join, chosen: Chosen) -> list[tuple[list[Parcel], fl
 
 def _scatter(join: Join, chosen: Chosen, width: int) -> Moments:
     whole = fitting.moments(np.empty((0, width)))
-    for stored in join.vectors(chosen.of(join.file), max(width, _CHUNK_VALUES // width)):
+    for stored in join.vectors(chosen.of(join.rows), max(width, _CHUNK_VALUES // width)):
         if not rounding.usable(stored).all():
             raise InputError("A train row's vector has become zero or not finite since the split.")
         whole = fitting.pooled([whole, fitting.moments(stored)])

@@ -1,0 +1,49 @@
+"""Eight bytes that tell whether a row still has its vector, however that was rounded.
+
+A corpus that is embedded again, or saved in another float type, has new digests and the same
+images. A *signature* is a unit vector's products with eight fixed directions, in hundredths and
+modulo 256. Outputs store these, so the directions never change.
+"""
+
+import numpy as np
+
+from kinsplit.arrays import Array, Mask, scramble
+from kinsplit.kernel import rounding
+from kinsplit.kernel.digests import DIGEST, digests
+
+SIGNATURE = np.dtype(np.uint64)
+#: What recognises a vector: exactly, and up to rounding.
+IDENTITY = np.dtype([("digest", DIGEST), ("signature", SIGNATURE)])
+#: The weights are whole numbers up to this, so every sum is exact in float32.
+_MAX_WEIGHT = 7
+#: A hundredth of `rounding.UNIT`, times the weights' standard deviation.
+_STEP = 177
+#: Vectors with a cosine of 0.99998 pass. At 0.96, about one in a billion does.
+_MAX_STEPS_APART = 3
+_VALUES_AT_ONCE = 2**17
+
+
+def signatures(stored: Array) -> Array:
+    """One `SIGNATURE` for each row, the same on every processor."""
+    rows, width = stored.shape
+    hashes = scramble(np.arange(width * SIGNATURE.itemsize), 0).reshape(width, -1)
+    weights = (hashes % np.uint64(2 * _MAX_WEIGHT + 1)).astype(np.float32) - _MAX_WEIGHT
+    sums, step = np.empty((rows, SIGNATURE.itemsize), np.int32), max(1, _VALUES_AT_ONCE // width)
+    for start in range(0, rows, step):
+        sums[start : start + step] = rounding.whole_units(stored[start : start + step])[0] @ weights
+    return (sums // _STEP).astype(np.uint8).view(SIGNATURE)[:, 0]
+
+
+def are_alike(first: Array, second: Array) -> Mask:
+    """Which signatures, taken side by side, are of one vector."""
+    a, b = (np.ascontiguousarray(side).view(np.uint8) for side in (first, second))
+    apart = (a - b + np.uint8(_MAX_STEPS_APART)).reshape(-1, SIGNATURE.itemsize)
+    result: Mask = (apart > 2 * _MAX_STEPS_APART).view(SIGNATURE)[:, 0] == 0
+    return result
+
+
+def identities(stored: Array) -> Array:
+    """One `IDENTITY` for each row."""
+    result = np.empty(len(stored), IDENTITY)
+    result["digest"], result["signature"] = digests(stored), signatures(stored)
+    return result
