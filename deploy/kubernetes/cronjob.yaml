@@ -1,4 +1,5 @@
 # A weekly split in one pod, whose Dask cluster listens on loopback only. It needs no operator.
+# Each continues the last, and s3://splits/latest.json names the current one.
 apiVersion: batch/v1
 kind: CronJob
 metadata:
@@ -36,6 +37,7 @@ spec:
               image: registry.example.com/kinsplit:0.2.0.dev0
               command: [kinsplit, run, /etc/kinsplit/job.toml]
               args:
+                - --series=s3://splits
                 # The Job's name is new each week and the same for each attempt, as the clock is not.
                 - --output=s3://splits/$(JOB_NAME)
                 - --workers=4

@@ -24,7 +24,7 @@ spec:
             - kinsplit
             - run
             - /etc/kinsplit/job.toml
-            - --output=s3://splits/v1
+            - --output=s3://splits/once/v1
             - --log-format=json
           envFrom: &storage
             - secretRef: {name: kinsplit-storage}

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # One split on one node. The arguments are those of `kinsplit run`:
-#     sbatch deploy/slurm/kinsplit.sbatch job.toml --output /data/splits/v1
+#     sbatch deploy/slurm/kinsplit.sbatch job.toml --series /data/splits
+# Each such job continues the last, and /data/splits/latest.json names the current split.
 #SBATCH --job-name=kinsplit
 #SBATCH --nodes=1
 #SBATCH --ntasks=1

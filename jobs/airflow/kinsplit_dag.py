@@ -1,7 +1,7 @@
-"""Split a corpus each week, into a folder named for the run's date.
+"""Continue a series of splits each week, in a folder named for the run's date.
 
 Airflow Variables: `kinsplit_job` (a job file on the workers), `kinsplit_outputs` (the folder or URL
-that holds the dated outputs) and, if it is not on PATH, `kinsplit_program`.
+of the series) and, if it is not on PATH, `kinsplit_program`.
 """
 
 import json
@@ -33,14 +33,15 @@ def run_kinsplit(command: list[str]) -> int:
 
 @task(retries=4)
 def split(dag_run: Any = None) -> dict[str, Any]:
-    """Returns kinsplit's result: the output, its fingerprint, sizes, guarantee and warnings."""
+    """Returns kinsplit's result: its warnings, and the `latest` split of the series."""
     # Never the clock: a retry must find the folder of the attempt before it.
     date = dag_run.logical_date or dag_run.run_after
-    output = f"{Variable.get('kinsplit_outputs').rstrip('/')}/{date:%Y-%m-%dT%H%M%S}"
+    series = Variable.get("kinsplit_outputs").rstrip("/")
     command = [Variable.get("kinsplit_program", "kinsplit"), "run", Variable.get("kinsplit_job")]
+    command += [f"--series={series}", f"--output={series}/{date:%Y-%m-%dT%H%M%S}"]
     with tempfile.TemporaryDirectory() as folder:
         result_file = Path(folder, "result.json")
-        code = run_kinsplit([*command, f"--output={output}", f"--result-file={result_file}"])
+        code = run_kinsplit([*command, f"--result-file={result_file}"])
         result = json.loads(result_file.read_text()) if result_file.exists() else {}
     if code == 0:
         return result
@@ -53,13 +54,14 @@ def split(dag_run: Any = None) -> dict[str, Any]:
 @task(outlets=[SPLITS])
 def announce(result: dict[str, Any], outlet_events: Any = None) -> None:
     """Start the DAGs that are scheduled on the asset, and tell them which split to read."""
-    log.info("%s: %s", result["output"], result["guarantee"]["statement"])
+    latest = result["latest"]
+    log.info("%s: %s", latest["output"], latest["guarantee"]["statement"])
     for warning in result["warnings"]:
         log.warning("%s %s", warning["message"], warning["remedy"])
-    outlet_events[SPLITS].extra = {name: result[name] for name in ("output", "fingerprint")}
+    outlet_events[SPLITS].extra = {name: latest[name] for name in ("output", "fingerprint")}
 
 
-# Each run splits the corpus as it is then, so catching up would only repeat one split.
+# Each run splits the corpus as it is then, so catching up would find nothing to do.
 @dag(
     schedule="@weekly",
     start_date=datetime(2026, 1, 1, tzinfo=UTC),

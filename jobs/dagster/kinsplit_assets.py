@@ -1,4 +1,4 @@
-"""A weekly split as a Dagster asset, versioned by its fingerprint and checked by its guarantee."""
+"""A weekly series of splits as a Dagster asset, with its fingerprint and its guarantee."""
 
 import json
 import os
@@ -17,17 +17,19 @@ class Kinsplit(dg.ConfigurableResource):
     """The command line, in a process and perhaps a virtual environment of its own."""
 
     job_file: str
-    #: The folder or URL that holds the dated outputs.
+    #: The folder or URL of the series.
     outputs: str
     program: str
     max_retries: int = 4
     retry_delay_s: float = 10
 
     def run(self, name: str) -> dict[str, Any]:
-        """Split into the named folder of `outputs`, and return kinsplit's result."""
+        """Continue the series in the named folder, and return kinsplit's result."""
+        series = self.outputs.rstrip("/")
         with tempfile.TemporaryDirectory() as folder:
             result_file = Path(folder, "result.json")
-            flags = [f"--output={self.outputs.rstrip('/')}/{name}", f"--result-file={result_file}"]
+            flags = [f"--series={series}", f"--output={series}/{name}"]
+            flags.append(f"--result-file={result_file}")
             with subprocess.Popen([self.program, "run", self.job_file, *flags]) as driver:
                 try:
                     code = driver.wait()
@@ -56,18 +58,19 @@ def is_proved(guarantee: dict[str, Any]) -> bool:
     check_specs=[dg.AssetCheckSpec("guarantee", asset="split", blocking=True)],
 )
 def split(context: dg.AssetExecutionContext, kinsplit: Kinsplit) -> dg.MaterializeResult:
-    """Train, validation and test manifests, in a folder named for the partition."""
+    """Train, validation and test manifests, in the current split of the series."""
     result = kinsplit.run(context.partition_key)
     for warning in result["warnings"]:
         context.log.warning(f"{warning['message']} {warning['remedy']}")
-    guarantee = result["guarantee"]
+    latest = result["latest"]
+    guarantee = latest["guarantee"]
     check = dg.AssetCheckResult(
         passed=is_proved(guarantee), description=guarantee["statement"], metadata=guarantee
     )
-    rows = {f"{name}_rows": size["rows"] for name, size in result["sizes"].items()}
+    rows = {f"{name}_rows": size["rows"] for name, size in latest["sizes"].items()}
     return dg.MaterializeResult(
-        data_version=dg.DataVersion(result["fingerprint"]),
-        metadata={"dagster/uri": result["output"], **rows},
+        data_version=dg.DataVersion(latest["fingerprint"]),
+        metadata={"dagster/uri": latest["output"], **rows},
         check_results=[check],
     )
 

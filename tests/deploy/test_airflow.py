@@ -20,7 +20,6 @@ class Airflow:
             "AIRFLOW__CORE__DEFAULT_TASK_RETRY_DELAY": 1,
             "AIRFLOW__METRICS__OTEL_ON": "false",
             "AIRFLOW__TRACES__OTEL_ON": "false",
-            "AIRFLOW_VAR_KINSPLIT_OUTPUTS": "s3://splits/airflow/",
         }
         run(self.program, "db", "migrate", env=self.environment)
 
@@ -47,21 +46,34 @@ def airflow(tmp_path_factory):
 
 @pytest.fixture
 def execute(airflow, counted, proxy):
-    def dag_run(job, date, code=0):
+    def dag_run(job, date, code=0, series="s3://splits/airflow/"):
         own = {"AIRFLOW_VAR_KINSPLIT_JOB": job, "AIRFLOW_VAR_KINSPLIT_PROGRAM": counted.program}
-        own |= airflow.environment | proxy.s3.environment
+        own |= airflow.environment | {"AIRFLOW_VAR_KINSPLIT_OUTPUTS": series} | proxy.s3.environment
         return run(airflow.program, "dags", "test", "kinsplit_weekly", date, env=own, code=code)
 
     return dag_run
 
 
-def test_each_interval_gets_a_folder_and_is_announced(airflow, execute, job_file, assert_right):
-    for date in ("2026-02-01", "2026-02-08"):
-        execute(job_file(), date)
-        output = f"s3://splits/airflow/{date}T000000"
-        fingerprint = assert_right(output)["fingerprint"]
-        assert airflow.tasks(date) == {"split": ("success", 1), "announce": ("success", 1)}
-        assert airflow.announced[-1] == {"output": output, "fingerprint": fingerprint}
+def test_each_interval_continues_the_series_and_is_announced(airflow, execute, job_file, weeks):
+    job = job_file(**weeks.settings)
+
+    def interval(week, fails):
+        date = f"2026-02-{1 + 7 * week:02}"
+        done = execute(job, date, int(fails), weeks.root)
+        if fails:
+            ended = {"split": ("failed", 1), "announce": ("upstream_failed", 0)}
+            assert airflow.tasks(date) == ended
+            lines = (done.stdout + done.stderr).splitlines()
+            assert [line for line in lines if "kinsplit exited 3: " in line and "part-0" in line]
+        else:
+            assert airflow.tasks(date) == {"split": ("success", 1), "announce": ("success", 1)}
+        assert airflow.announced[-1]["fingerprint"] == weeks.latest["fingerprint"]
+        return airflow.announced[-1]["output"]
+
+    assert weeks.play(interval)[0] == f"{weeks.root}/2026-02-01T000000"
+    count = len(airflow.announced)
+    execute(job, "2026-01-25", series=weeks.root)
+    assert airflow.announced[count:] == airflow.announced[count - 1 : count]
 
 
 def test_an_outage_is_retried_on_the_same_folder(
@@ -73,13 +85,3 @@ def test_an_outage_is_retried_on_the_same_folder(
     assert airflow.tasks("2026-03-01")["split"] == ("success", 2)
     assert [f"--output={output}" in start.split() for start in counted.starts] == [True, True]
     assert_right(output)
-
-
-def test_bad_input_fails_at_once(airflow, execute, job_file):
-    done = execute(job_file(metadata="s3://corpus/nothing"), "2026-04-05", code=1)
-    assert airflow.tasks("2026-04-05") == {
-        "split": ("failed", 1),
-        "announce": ("upstream_failed", 0),
-    }
-    lines = (done.stdout + done.stderr).splitlines()
-    assert [line for line in lines if "kinsplit exited 3: " in line and "corpus/nothing" in line]

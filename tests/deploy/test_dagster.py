@@ -38,9 +38,9 @@ def dagster(tmp_path_factory):
 def materialise(dagster, counted, proxy, tmp_path):
     (tmp_path / "dagster.yaml").write_text("telemetry: {enabled: false}")
 
-    def partition(job, key, code=0):
+    def partition(job, key, code=0, series=None):
         own = {"DAGSTER_HOME": tmp_path, "DAGSTER_DISABLE_TELEMETRY": 1} | proxy.s3.environment
-        own |= {"KINSPLIT_JOB": job, "KINSPLIT_OUTPUTS": "s3://splits/dagster"}
+        own |= {"KINSPLIT_JOB": job, "KINSPLIT_OUTPUTS": series or f"s3://splits/dagster-{key}"}
         own |= {"KINSPLIT_PROGRAM": counted.program}
         command = [dagster / "dagster", "asset", "materialize", "--python-file", DEFINITIONS]
         command += ["--select=split", f"--partition={key}"]
@@ -55,9 +55,9 @@ def test_after_an_outage_the_asset_has_the_fingerprint_and_passes(
 ):
     proxy.fault = counted.fail_first_start
     record = materialise(job_file(patience="2s"), "2026-02-01")
-    report = assert_right("s3://splits/dagster/2026-02-01")
+    report = assert_right(output := "s3://splits/dagster-2026-02-01/2026-02-01")
     assert record["version"] == report["fingerprint"]
-    assert record["dagster/uri"] == "s3://splits/dagster/2026-02-01"
+    assert record["dagster/uri"] == output
     assert record["test_rows"] == report["sizes"]["test"]["rows"]
     assert (record["retries"], record["seal"], record["guarantee"]) == (1, "exact", True)
 
@@ -78,9 +78,16 @@ def test_without_vectors_the_check_asks_for_a_key(materialise, job_file, keys, w
     assert (record["seal"], record["guarantee"]) == ("none", bool(keys))
 
 
-def test_bad_input_fails_at_once(materialise, job_file):
-    record = materialise(job_file(metadata="s3://corpus/nothing"), "2026-04-05", code=1)
-    assert record.keys() == {"retries", "error"}
-    assert record["retries"] == 0
-    assert "kinsplit exited 3: " in record["error"]
-    assert "corpus/nothing" in record["error"]
+def test_each_partition_continues_the_series(materialise, job_file, weeks):
+    def interval(week, fails):
+        # Latest first, as a backfill may run them.
+        key = f"2026-02-{22 - 7 * week:02}"
+        record = materialise(job_file(**weeks.settings), key, int(fails), weeks.root)
+        if fails:
+            assert (record.keys(), record["retries"]) == ({"retries", "error"}, 0)
+            assert "kinsplit exited 3: " in record["error"]
+            return None
+        assert (record["version"], record["guarantee"]) == (weeks.latest["fingerprint"], True)
+        return record["dagster/uri"]
+
+    weeks.play(interval)

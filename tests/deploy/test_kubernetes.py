@@ -90,14 +90,14 @@ def test_the_daskjob_outlasts_an_outage(kubernetes, image, configure, proxy, ass
             assert kubernetes.finish(runner, driver) == 0
     assert "Attempt 1 of 5 exited 75" in log.read_text()
     assert "Receive client connection" in kubernetes.log(scheduler).read_text()
-    assert_right("s3://splits/v1")
+    assert_right("s3://splits/once/v1")
     wait_for(lambda: kubernetes.get("daskjob", "kinsplit")["status"]["jobStatus"] == "Successful")
     wait_for(lambda: not kubernetes.get("deployments"))
 
 
-def start_job(kubernetes, name):
+def start_job(kubernetes, name, series):
     """Returns a function that waits for the Job's next pod."""
-    kubernetes.apply(manifest("cronjob.yaml"))
+    kubernetes.apply(manifest("cronjob.yaml", "=s3://splits", f"={series}"))
     kubernetes.kubectl("create", "job", name, "--from=cronjob/kinsplit-weekly")
     return lambda: kubernetes.waiting_pods(f"batch.kubernetes.io/job-name={name}")[0]
 
@@ -116,7 +116,7 @@ def ending(kubernetes, name):
 def test_the_cronjob_outlasts_an_outage_and_an_eviction(
     kubernetes, image, configure, proxy, stalled, assert_right
 ):
-    next_pod = start_job(kubernetes, "week-1")
+    next_pod = start_job(kubernetes, "week-1", "s3://splits/cron")
     configure('patience = "10min"', 'patience = "1s"')
     proxy.fault = lambda request: "503"
     with kubernetes.running(pod := next_pod(), image) as driver:
@@ -132,13 +132,19 @@ def test_the_cronjob_outlasts_an_outage_and_an_eviction(
     with kubernetes.running(pod := next_pod(), image) as driver:
         assert kubernetes.finish(pod, driver) == 0
     assert ending(kubernetes, "week-1") == ("CompletionsReached", 1)
-    assert_right("s3://splits/week-1")
+    assert_right("s3://splits/cron/week-1")
     assert json.loads(kubernetes.log(pod).read_text().splitlines()[0])
 
 
-def test_the_cronjob_fails_at_once_on_bad_input(kubernetes, image, configure):
-    configure("corpus/metadata", "corpus/nothing")
-    next_pod = start_job(kubernetes, "week-2")
-    with kubernetes.running(pod := next_pod(), image) as driver:
-        assert kubernetes.finish(pod, driver) == 3
-    assert ending(kubernetes, "week-2") == ("PodFailurePolicy", 1)
+def test_each_job_of_the_cronjob_continues_the_series(kubernetes, image, configure, weeks):
+    configure("s3://corpus/", weeks.settings["metadata"].removesuffix("metadata"))
+
+    def interval(week, fails):
+        next_pod = start_job(kubernetes, name := f"interval-{week}", weeks.root)
+        with kubernetes.running(pod := next_pod(), image) as driver:
+            assert kubernetes.finish(pod, driver) == (3 if fails else 0)
+        ended = ("PodFailurePolicy", 1) if fails else ("CompletionsReached", 0)
+        assert ending(kubernetes, name) == ended
+        return f"{weeks.root}/{name}"
+
+    weeks.play(interval)

@@ -84,11 +84,11 @@ def slurm(tmp_path_factory):
 
 @pytest.fixture
 def submit(slurm, counted, proxy, tmp_path):
-    def sbatch(job, output, **environment):
+    def sbatch(job, series, **environment):
         environment |= proxy.s3.environment
         environment["PATH"] = f"{counted.program.parent}:{os.environ['PATH']}"
         flags = ["--parsable", "--cpus-per-task=2", ROOT / "deploy/slurm/kinsplit.sbatch"]
-        words = [*flags, job, "--output", output]
+        words = [*flags, job, "--series", series]
         return slurm.call("sbatch", *words, env=environment, cwd=tmp_path).strip()
 
     return sbatch
@@ -111,7 +111,7 @@ def test_a_job_out_of_time_is_requeued_and_finishes(
     assert slurm.ended(number) == ("COMPLETED", 0, 1)
     assert "kinsplit exited 143" in (tmp_path / f"kinsplit-{number}.log").read_text()
     assert "--workers 2 --worker-memory 3276MiB" in counted.starts[1]
-    report = assert_right("s3://splits/slurm")
+    report = assert_right("s3://splits/slurm/000001")
     assert result(tmp_path, number)["fingerprint"] == report["fingerprint"]
 
 
@@ -121,9 +121,15 @@ def test_requeues_are_bounded(slurm, submit, job_file, proxy):
     assert slurm.ended(number) == ("FAILED", 75, 1)
 
 
-def test_bad_input_is_not_requeued(slurm, submit, job_file):
-    number = submit(job_file(metadata="s3://corpus/nothing"), "s3://splits/bad")
-    assert slurm.ended(number) == ("FAILED", 3, 0)
+def test_each_job_continues_the_series_and_bad_input_is_not_requeued(
+    slurm, submit, job_file, weeks, tmp_path
+):
+    def interval(week, fails):
+        number = submit(job_file(**weeks.settings), weeks.root)
+        assert slurm.ended(number) == (("FAILED", 3, 0) if fails else ("COMPLETED", 0, 0))
+        return fails or result(tmp_path, number)["latest"]["output"]
+
+    assert weeks.play(interval)[-1] == f"{weeks.root}/000003"
 
 
 def test_a_cancelled_job_stays_cancelled(slurm, submit, job_file, stalled, tmp_path):

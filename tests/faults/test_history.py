@@ -14,7 +14,7 @@ from tests import corpora
 from tests.faults.grid import SETTINGS, TUNING
 from tests.reference import rows_by_id
 
-STAGES = ["pairs", "digests", "history", "near", "search", "references", "seal", "publish"]
+STAGES = ["pairs", "digests", "history", "near", "search", "references", "screen", "seal", "publish"]
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def grown(corpus, undisturbed, client, tmp_path_factory):
     pq.write_table(pa.table({"id_a": ids[10:30], "id_b": ids[30:50]}), folder / "pairs.parquet")
     np.save(folder / "theirs.npy", vectors[-3:])
     own |= {"pairs": folder / "pairs.parquet", "reference_embeddings": folder / "theirs.npy"}
-    own |= {"previous": undisturbed.output}
+    own |= {"previous": undisturbed.output, "independent": True}
     report = run_job(Job(**own, output=folder / "calm"), client, TUNING)
     assert report.previous.bridges
     return own, folder / "calm"
@@ -40,7 +40,7 @@ def grown(corpus, undisturbed, client, tmp_path_factory):
 def assert_same(output, calm):
     verify(str(output))
     assert rows_by_id(output).equals(rows_by_id(calm))
-    for name in ("history/rows", "history/absent", "history/values", "matches"):
+    for name in ("history/rows", "history/absent", "history/values", "history/codes", "matches"):
         assert pq.read_table(output / name).equals(pq.read_table(calm / name))
 
 

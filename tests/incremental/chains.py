@@ -129,7 +129,8 @@ class Chain:
             reports = list(pool.map(lambda job: run_job(job, client, self.tuning), jobs))
         results = [reference.Result(corpus, *own) for own in zip(jobs, reports, strict=True)]
         results.sort(key=lambda own: own.report.previous.output != self.last.report.output)
-        return list(map(self.accept, results))[0]
+        first, _ = map(self.accept, results)
+        return first
 
     def accept(self, result):
         result.check()

@@ -107,7 +107,8 @@ def test_a_lower_threshold_compares_the_held_out_rows_again(split, tmp_path):
     first = split(lookalikes(tmp_path / "all"), **SIZES)
     keep = (np.arange(400) < 200) | first.rows("test")
     second = split(lookalikes(tmp_path / "some", keep), previous=first.output, **SIZES)
-    last = split(second.corpus, previous=second.output, threshold=0.89, **SIZES).check()
+    lower = SIZES | {"threshold": 0.89, "max_excluded_share": 1}
+    last = split(second.corpus, previous=second.output, **lower).check()
     trained = first.corpus.vectors[first.rows("train")]
     assert not reference.pairs(last.corpus.vectors[last.rows("test")], trained, 0.89)
 
@@ -141,7 +142,7 @@ def test_the_final_check_holds_that_every_held_out_row_was_screened(follow, monk
 @pytest.mark.slow
 def test_a_sampled_seal_says_when_it_skips_the_deleted_rows(follow, monkeypatch):
     follow(range(400))
-    monkeypatch.setattr(cost, "_is_dear", lambda queries, rows: True)
+    monkeypatch.setattr(cost, "_is_dear", lambda queries, rows: queries > 0)
     statement = follow(range(100, 500), seal="sample").report.guarantee.statement
     assert "too many to compare with" in statement
 
@@ -173,7 +174,7 @@ def test_forgotten_ids_lose_their_codes_for_good(follow, tmp_path):
 @pytest.mark.parametrize(
     ("text", "settings", "kind", "message"),
     [
-        ("name\n7\n", {}, InputError, "--forget.*'id'"),
+        ("name\n7\n", {}, InputError, r"no column 'id' \(--forget"),
         ("id\n7\n", {"embeddings": (), "threshold": None}, SettingsError, "needs --embeddings"),
     ],
 )

@@ -24,7 +24,7 @@ def test_a_key_cannot_vanish_unsaid(split, first, tmp_path):
     corpus, settings = visits(tmp_path, "patient_id", 1), SIZES | {"previous": first.output}
     for wrong in ({}, {"renamed_key": "patient=other"}, {"dropped_key": "patent"}):
         with pytest.raises(
-            SettingsError, match="--renamed-key 'patient=patient_id'.*--dropped-key"
+            SettingsError, match=r"--renamed-key 'patient=patient_id'.*--dropped-key"
         ):
             split(corpus, group_by="patient_id", **settings, **wrong)
     dropped = split(corpus, group_by="patient_id", dropped_key="Patient", **settings)

@@ -25,10 +25,10 @@ def test_a_continued_split_is_the_same_for_any_budget(split, tmp_path):
     world.set_present(world.some(5), False)
     roomy = chain.run(is_shuffled=True)
     settings = chain.settings | {"previous": first.output, "pairs": roomy.job.pairs}
-    tight = split(roomy.corpus, corpora.TINY, **settings).check()
+    tight = split(roomy.corpus, corpora.TINY, **settings, independent=True).check()
     assert "near" in tight.report.timings
     assert reference.rows_by_id(tight.output).equals(reference.rows_by_id(roomy.output))
-    for name in ("rows", "absent", "values"):
+    for name in ("rows", "absent", "values", "deleted"):
         tables = [pq.read_table(own.output / "history" / name) for own in (tight, roomy)]
         assert tables[0].sort_by("hash_low").equals(tables[1].sort_by("hash_low"))
 

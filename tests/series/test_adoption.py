@@ -69,7 +69,7 @@ def test_a_chain_of_release_0_1_goes_on(weekly, root, client, tmp_path):
 def test_a_folder_that_cannot_become_a_series_says_why(weekly, root):
     store_weeks(root, 8, 9)
     before = stamps(root)
-    with pytest.raises(InputError, match="would be empty.*training in 1 other splits"):
+    with pytest.raises(InputError, match=r"would be empty.*training in 1 other splits"):
         weekly(1, **SIZES, where=f"id in {tuple(ids(root / 'week-8', 'train'))}")
     with pytest.raises(SettingsError, match="week-9 was made with --id id"):
         weekly(id="image")

@@ -14,12 +14,13 @@ from tests import corpora
 
 ROWS = 900
 VECTORS = corpora.unrelated(np.random.default_rng(0), ROWS, 32)
+LABELS = np.random.default_rng(1).integers(2, size=ROWS)
 SIZES = {"test_size": 100, "validation_size": 0, "label": "label"}
 
 
 def write(folder, rows, shards=3):
     shutil.rmtree(folder, ignore_errors=True)
-    columns = {"id": [f"img{row}" for row in rows], "size": rows * 2, "label": rows * 7919 % 13 % 2}
+    columns = {"id": [f"img{row}" for row in rows], "size": rows * 2, "label": LABELS[rows]}
     return corpora.write(folder, VECTORS[rows], shards, **columns)
 
 
@@ -60,7 +61,7 @@ def test_rows_are_found_by_id_and_those_that_are_gone_are_counted(split, tmp_pat
     stats, train = kinsplit.stats(made.output, columns="size", pca=2), expected["train"]
     assert (stats.rows, stats.gone_rows) == (len(train), gone["train"])
     assert stats.columns["size"].mean == pytest.approx(2 * train.mean())
-    assert stats.classes["1"].count == np.sum(train * 7919 % 13 % 2)
+    assert stats.classes["1"].count == LABELS[train].sum()
     assert np.allclose(stats.pca.mean, VECTORS[train].mean(axis=0), atol=1e-6)
 
 
