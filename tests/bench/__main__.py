@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kinsplit.kernel.target import INSTRUCTIONS
-from tests.bench import commands, corpus, coverage, kernel, process, storage
+from tests.bench import commands, corpus, coverage, kernel, process, series, storage
 from tests.bench.corpus import Shape
 from tests.bench.layouts import LAYOUTS
 
@@ -91,6 +91,15 @@ def compare_intervals():
             for own in coverage.ACCURACIES
         )
         row(groups, *(f"{min(own):.1%} to {max(own):.1%}" for own in shares))
+
+
+def compare_series(folder, paths):
+    parts = map(np.load, paths) if paths else (x for _, x in corpus.pieces(Shape(60_000)))
+    weeks, unchanged_seconds = series.weeks(folder / "series", np.concatenate(list(parts)))
+    table("week", *(name.replace("_", " ") for name in series.Week._fields))
+    for number, week in enumerate(weeks, 1):
+        row(number, *(f"{n:.1f}" if isinstance(n, float) else f"{n:,}" for n in week))
+    print(f"Unchanged: {unchanged_seconds:.1f} s")
 
 
 def made(folder, write):
@@ -191,7 +200,7 @@ def show(chosen, runs):
 
 
 def main():
-    names = ["kernel", *cases(1), "storage", "commands", "intervals"]
+    names = ["kernel", *cases(1), "storage", "commands", "intervals", "series"]
     usual = ["kernel", *(name for name in cases(1) if not name.startswith("large"))]
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
     parser.add_argument(
@@ -202,7 +211,7 @@ def main():
     parser.add_argument("--rows", type=int, default=10**6, help="of the plain corpus")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", type=Path, help="keeps the corpora; default: .bench/ROWS")
-    parser.add_argument("--vectors", nargs="+", type=Path, help=".npy files for the kernel case")
+    parser.add_argument("--vectors", nargs="+", type=Path, help=".npy files, for kernel and series")
     given = parser.parse_args()
     if unknown := set(given.cases) - set(names):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
@@ -213,11 +222,13 @@ def main():
         compare_intervals()
     chosen = {name: case for name, case in cases(given.rows).items() if name in wanted}
     folder, runs = given.folder or Path(f".bench/{given.rows}"), {name: [] for name in chosen}
-    if chosen or {"storage", "commands"} & {*wanted}:
+    if chosen or {"storage", "commands", "series"} & {*wanted}:
         # The first run on a machine compiles the kernels.
         run_case(folder, Case("warm-up", Shape(60_000)))
     if "storage" in wanted:
         compare_storage(folder, given.rows, given.repeats)
+    if "series" in wanted:
+        compare_series(folder, given.vectors)
     if "commands" in wanted:
         compare_commands(folder, given.rows, given.repeats)
     if chosen:

@@ -14,7 +14,17 @@ from tests import corpora
 from tests.faults.grid import SETTINGS, TUNING
 from tests.reference import rows_by_id
 
-STAGES = ["pairs", "digests", "history", "near", "search", "references", "screen", "seal", "publish"]
+STAGES = [
+    "pairs",
+    "digests",
+    "history",
+    "near",
+    "search",
+    "references",
+    "screen",
+    "seal",
+    "publish",
+]
 
 
 @pytest.fixture(scope="module")
