@@ -158,7 +158,7 @@ class Statistics(Section):
     output: str
     fitted_on: str
     rows: int
-    #: The rows of the fitted sets that have left the corpus. It is read for columns and vectors.
+    #: The rows of the fitted sets that have left the corpus, if that was read.
     gone_rows: int = 0
     columns: dict[str, ColumnStatistics]
     classes: dict[str, ClassWeight]
@@ -199,5 +199,5 @@ class Exported(Section):
     format: str
     rows: dict[str, int]
     files: int
-    #: For each set, its rows that have left the corpus. It is read for columns and keys.
+    #: For each set, its rows that have left the corpus, if that was read.
     gone_rows: dict[str, int]

@@ -10,7 +10,7 @@ from kinsplit.groups.keys import Keyed, link_keys
 from kinsplit.groups.known import Known, link_known
 from kinsplit.groups.lookup import Naming
 from kinsplit.groups.members import Source
-from kinsplit.incremental import fits, ties
+from kinsplit.incremental import fits, key_names, ties
 from kinsplit.incremental.recall import Recalled, recall
 from kinsplit.incremental.remember import Chain, Searched
 from kinsplit.incremental.ties import Tied
@@ -18,6 +18,7 @@ from kinsplit.output import input_notices
 from kinsplit.planning import Planned
 from kinsplit.reading import sides, unpacking, vectors
 from kinsplit.reading.columns import METADATA, Column, Stored
+from kinsplit.reading.keys import Alias
 from kinsplit.reading.row_files import RowFiles
 from kinsplit.reading.rows import read_rows
 from kinsplit.reading.sides import Joined
@@ -87,11 +88,11 @@ class Linker:
         made = digest(listing.joins, job.join_on, job.derive, job.where, job.missing, job.time_zone)
         self.key = digest(shards, made, job.id, job.positional_ids, job.label, job.class_columns)
         self.key = digest(self.key, job.time, job.time_format, job.group_by, job.exact_keys)
-        stored = self.planned.previous.key_forms if self.planned.previous else []
-        # What was a cell of its own then may be an item of a list now.
-        stored = sorted({*stored, "exact"}) if "cell" in stored else stored
-        self.alias_forms = [form for form in stored if form != self.corpus.recipe.key_form]
-        self.key = digest(self.key, self.alias_forms, job.keep_na_labels, job.trust_times)
+        self.naming, self.aliases = Naming(job.group_by), list[Alias]()
+        if previous := self.planned.previous:
+            form = self.corpus.recipe.key_form
+            self.naming, self.aliases = key_names.aliases(job, previous, form)
+        self.key = digest(self.key, self.aliases, job.keep_na_labels, job.trust_times)
         self.key = digest(self.key, job.label_type, job.conditions, job.more_columns)
         # The search outlives a change of keys, labels, times or filter.
         column = self.corpus.embeddings and self.corpus.embeddings.column
@@ -119,9 +120,9 @@ class Linker:
                 )
             searched = (self.embedded, job.threshold, job.search_recall)
             self.key = digest(self.key, searched, self.listing.of("--previous"), job.roll_forward)
-            self.key = digest(self.key, previous.keeps_folds(job), job.renamed_key)
+            self.key = digest(self.key, previous.keeps_folds(job), self.naming, previous.private)
             dangling = flatten(own.dangling for own in known)
-            recalled = run("history", self.key, recall, job, previous, tied, dangling)
+            recalled = run("history", self.key, recall, job, previous, tied, dangling, self.naming)
             self.links += recalled.links
 
         sources = [
@@ -177,7 +178,7 @@ class Linker:
             for url, side, own in zip(job.join, corpus.sides, joins, strict=True)
         ]
         joined = sides.files_by_block(corpus, joins)
-        read = run("rows", key, read_rows, job, corpus, joined, self.alias_forms)
+        read = run("rows", key, read_rows, job, corpus, joined, self.aliases)
         self.inputs |= {
             "na_labels": read.na_labels,
             "wrong_times": read.doubts.undated_rows,

@@ -217,8 +217,8 @@ class Continuation(Section):
     bridged_rows: int
     #: This run's first thousand.
     bridges: list[Bridge]
-    #: The outputs of `--also-previous`.
-    merged: list[str] = []
+    #: The outputs of `--also-previous`, and their fingerprints.
+    merged: dict[str, str] = {}
     #: The vectors that have trained and that their ids no longer have, and how many of those ids
     #: have got another in this run.
     deleted_codes: int = 0

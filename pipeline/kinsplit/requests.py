@@ -76,7 +76,9 @@ class Opening(Reading):
 
     command = "open"
 
-    metadata: Annotated[Urls, about("Input", "URL", "The corpus, if it has moved.")] = ()
+    metadata: Annotated[
+        Urls, about("Input", "URL", "The corpus, if it has moved or lost rows.")
+    ] = ()
     work: Annotated[
         Url | None, about("Cluster", "URL", "A folder for scratch. Default: a temporary one.")
     ] = None

@@ -13,8 +13,16 @@ from distributed import Client
 from kinsplit import splitting
 from kinsplit.answers import Run
 from kinsplit.driver import perform
-from kinsplit.errors import InputError, LostFileError, OutputTakenError, RetryError, SettingsError
+from kinsplit.errors import (
+    DeniedError,
+    InputError,
+    LostFileError,
+    OutputTakenError,
+    RetryError,
+    SettingsError,
+)
 from kinsplit.events import tell
+from kinsplit.incremental import key_names
 from kinsplit.incremental.previous import read_previous
 from kinsplit.job import STEP_SETTINGS, Job
 from kinsplit.outcome import Outcome
@@ -79,6 +87,10 @@ def _in_root(job: Job) -> Job:
         raise SettingsError(
             f"--series {root} is one split or a file. Name the folder that holds the splits."
         )
+    parent = root.rpartition("/")[0]
+    with suppress(DeniedError, PermissionError):
+        if not parent.endswith(":/") and log.announced(parent):
+            raise SettingsError(f"--series {root} lies in the series {parent}. Name that one.")
     return job.model_copy(update={"series": root, "output": output})
 
 
@@ -114,6 +126,8 @@ class _Turn:
                 shown = ", ".join(names if len(names) < 6 else [names[0], "...", names[-1]])
                 message = f"series: taking in the splits in {root}, which must be of this corpus"
                 tell("adopted", f"{message}: {shown}", outputs=names)
+            else:
+                tell("new_series", f"series: {root} has no split yet, so this run draws afresh")
             return _Turn(job, root, 1, adopted.runs[-1] if adopted.runs else None, adopted)
         head = log.read(root, numbers[-1]).runs[-1]
         if not log.is_finished(root, head):
@@ -190,7 +204,10 @@ class _Turn:
         if not is_same or (job.roll_forward and not is_drawn):
             return None
         refuse_lost_shards(strays)
-        report = read_previous(job).report
+        previous = read_previous(job)
+        if key_names.former_names(job, previous) != previous.state.former_keys:
+            return None
+        report = previous.report
         splitting.RUN.enforce(job, report)
         self._begin_log()
         tell("unchanged", f"series: nothing changed since {job.previous}", output=job.previous)
@@ -209,7 +226,10 @@ class _Turn:
         for name in (f"{number:06}" for number in count(first)):
             output = f"{self.root}/{name}"
             held = claims.read(Claim, f"{output}/{CLAIM}") if name in taken else None
-            if held.fingerprint == claim.fingerprint if held else not store.files_under(output):
+            if held and held.fingerprint == claim.fingerprint:
+                if not store.stat(f"{output}/{SUCCESS}"):
+                    break
+            elif not store.files_under(output):
                 break
         return output
 
@@ -262,8 +282,9 @@ def _finish_for_other(job: Job, head: Run, entry_url: str) -> None:
             commits.tidy(output)
             if not report.settings["keep_work"]:
                 Work(report.settings["work"], output).clear()
-    if not store.stat(f"{output}/{SUCCESS}"):
+    if not log.is_finished(str(job.series), head):
         raise InputError(
-            f"{output} is the latest split of the series, and is missing or damaged. Restore it. "
-            f"Or, if nothing has trained on it, delete {entry_url} to continue the one before."
+            f"{output} is the latest split of the series, and is missing, damaged or replaced by "
+            f"another. Restore it. Or, if nothing has trained on it, delete {entry_url} to "
+            "continue the one before, and repeat any --forget or --renamed-key that it had."
         )

@@ -119,6 +119,9 @@ def _renaming(text: str) -> str:
     old, _, new = text.partition("=")
     if not (old.strip() and new.strip()):
         raise ValueError("give the old key, = and the new one, such as patient=patient_id")
+    parts = [[folded(part) for part in side.split("+")] for side in (old, new)]
+    if len({len(count) for side in parts for count in (side, {*side})}) > 1:
+        raise ValueError("give two keys of as many different columns, or use --dropped-key")
     return f"{_key(old)}={_key(new)}"
 
 

@@ -125,15 +125,15 @@ def _publish_more(
     arguments: tuple[Any, ...] = (job, corpus, planned.claim.listing, sealed, gathered.chain)
     arguments += (published.hidden_rows,)
     remembered = runner.run("publish", (token, "history"), remember, *arguments)
-    files, private = remembered.files, list[Private]()
+    files, private = remembered.files, remembered.private
     sections: dict[str, Any] = {
         "references": [own.figures(job.group_by) for own in gathered.references]
     }
     if gathered.references:
         place = partial(manifest.placed, sealed.assignment, bool(job.vault))
         arguments = (job.output, job.group_by, corpus, sealed.blocks, gathered.references, place)
-        matched, private = runner.run("publish", (token, "matches"), matches.write, *arguments)
-        files = files + matched
+        matched, aside = runner.run("publish", (token, "matches"), matches.write, *arguments)
+        files, private = files + matched, private + aside
     if previous and gathered.recalled:
         bridges = []
         if remembered.changes["bridged"]:

@@ -101,6 +101,8 @@ def test_deleting_or_rounding_retires_no_row_that_was_sealed(split, tmp_path, ha
         result = split(corpus, previous=result.output, **settings).check()
         assert result.report.sizes["test"].fingerprint == first.report.sizes["test"].fingerprint
         assert result.report.previous.deleted_codes == np.sum(~keep)
+    if has_vault:
+        assert not history(result, "hidden")["signature"].to_numpy().any()
 
 
 def test_a_lower_threshold_compares_the_held_out_rows_again(split, tmp_path):
@@ -165,16 +167,32 @@ def test_forgotten_ids_lose_their_codes_for_good(follow, tmp_path):
         assert "can no longer see 15 trained rows" in result.report.guarantee.statement
         assert len(history(result, "deleted")) == 20
         assert len(history(result, "codes")) == result.report.sizes["train"].rows - 5
+    assert np.sum(history(third, "rows")["signature"].to_numpy() == 0) == 5
     erased = {*history(second, "deleted")["code"].to_pylist()} - {
         *history(third, "deleted")["code"].to_pylist()
     }
     assert len(erased) == 4
 
 
+@pytest.mark.slow
+def test_a_merge_brings_no_forgotten_code_back(follow, tmp_path):
+    first = follow(range(400))
+    gone = sorted(images(first, "train"))[:30]
+    (path := tmp_path / "takedown.csv").write_text("\n".join(["id", *map(str, gone[:20])]))
+    left = [n for n in range(400) if n not in gone]
+    forgetful = follow(left, forget=path)
+    other = follow(left, previous=first.output, independent=True)
+    merged = follow(left, previous=other.output, also_previous=[first.output, forgetful.output])
+    assert (len(history(merged, "deleted")), merged.report.guarantee.unseen_trained_rows) == (
+        10,
+        20,
+    )
+
+
 @pytest.mark.parametrize(
     ("text", "settings", "kind", "message"),
     [
-        ("name\n7\n", {}, InputError, r"no column 'id' \(--forget"),
+        *((text, {}, InputError, "has no column 'id'") for text in ("name\n7\n", "x7\n", "")),
         ("id\n7\n", {"embeddings": (), "threshold": None}, SettingsError, "needs --embeddings"),
     ],
 )

@@ -98,3 +98,13 @@ def test_one_split_of_the_same_shards_is_taken_in_as_it_is(weekly, root):
     first = weekly(1, "w1", series=None)
     assert weekly().report.unchanged
     assert kinsplit.open(root).report == first.report
+
+
+def test_a_linked_split_counts_and_a_damaged_one_is_not_passed_over(weekly, root, tmp_path):
+    store_weeks(tmp_path, 8)
+    root.mkdir()
+    (root / "linked").symlink_to(tmp_path / "week-8")
+    assert weekly(2, dry_run=True, **SIZES).report.settings["previous"] == f"{root}/linked"
+    shutil.rmtree(tmp_path / "week-8/history")
+    with pytest.raises(InputError, match=r"state\.json is missing"):
+        weekly(**SIZES)

@@ -43,5 +43,7 @@ def test_a_split_is_continued_once(alone, root, tmp_path):
         with pytest.raises(SettingsError, match=r"moved/w2 has continued \S+/w1 already"):
             alone(3, output=output, previous=moved / "w1")
     fork = alone(output=moved / "w3", previous=moved / "w1", also_previous=moved / "w2").check()
-    assert fork.report.previous.merged == [f"{moved}/w2"]
+    assert fork.report.previous.merged == {f"{moved}/w2": second.report.fingerprint}
+    with pytest.raises(SettingsError, match=r"w3 has continued \S+/w2 already"):
+        alone(output=moved / "w4", previous=moved / "w2")
     assert alone(output=moved / "w4", previous=moved / "w1", independent=True, dry_run=True)

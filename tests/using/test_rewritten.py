@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.csv
 import pytest
 
@@ -58,6 +59,13 @@ def test_rows_are_found_by_id_and_those_that_are_gone_are_counted(split, tmp_pat
     listed = (tmp_path / "lists/train/part-6.txt").read_text().split()
     assert {*map(int, listed)} == {*2 * np.intersect1d(left[600:], expected["train"])}
 
+    kinsplit.export(made.output, tmp_path / "ids", format="webdataset")
+    listed = (tmp_path / "ids/train/part-6.txt").read_text().split()
+    assert {*listed} == {f"img{row}" for row in np.intersect1d(left[600:], expected["train"])}
+    named = kinsplit.open(made.output, metadata=folder / "metadata")
+    assert named.dataset("test").count_rows() == len(expected["test"])
+    assert opened.dataset("test").count_rows() == 100
+
     stats, train = kinsplit.stats(made.output, columns="size", pca=2), expected["train"]
     assert (stats.rows, stats.gone_rows) == (len(train), gone["train"])
     assert stats.columns["size"].mean == pytest.approx(2 * train.mean())
@@ -79,6 +87,17 @@ def test_a_set_may_be_gone_but_not_the_corpus(split, tmp_path):
     write(folder, np.arange(300, 600))
     with pytest.raises(InputError, match="has none of the ids"):
         opened.dataset("test", "size")
+    shutil.rmtree(folder)
+    assert kinsplit.export(made.output, tmp_path / "lists", format="webdataset").rows["test"] == 100
+
+
+def test_the_size_of_a_columns_offsets_is_no_change_of_type(split, tmp_path):
+    names = pa.array([f"img{row}" for row in range(300)])
+    made = split(corpora.write(tmp_path, name=names), derive="loud=upper(name)")
+    corpora.write(tmp_path, name=names.cast(pa.large_string()))
+    assert (
+        kinsplit.open(made.output).dataset("test", "loud").to_table()["loud"][0].as_py().isupper()
+    )
 
 
 def test_positional_ids_outlast_a_removed_shard_but_no_changed_one(split, tmp_path):

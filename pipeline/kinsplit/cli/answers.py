@@ -165,7 +165,8 @@ def of_history(answer: History) -> str:
         cells = [_set_of(run, name) for name in sets]
         table.append([name, time, f"{run.rows:,}", new, *cells, str(run.test_set or "")])
     lines, last = aligned(filled(table)), answer.runs[-1]
-    lines.append(entry("Latest", f"{answer.series}/{last.name}"))
+    missing = " is missing. Restore it, or no run can follow." if last.is_deleted else ""
+    lines.append(entry("Latest", f"{answer.series}/{last.name}{missing}"))
     if last.test_set:
         same = [brief(run.name, 40) for run in answer.runs[:-1] if run.test_set == last.test_set]
         names = ", ".join(same if len(same) < 5 else [same[0], "...", same[-1]])

@@ -43,7 +43,7 @@ def export(finished: Finished, destination: outputs.Path, settings: Exporting) -
         is_local = not access.protocol(url)
         parent = Path(url).parent if is_local else Path(tempfile.gettempdir())
         parent.mkdir(parents=True, exist_ok=True)
-        sets = Sets(finished, settings, made, wanted)
+        sets = Sets(finished, settings, made, wanted, needs_shards=settings.format == "webdataset")
         _check_not_telling(finished, sets, wanted)
         with tempfile.TemporaryDirectory(prefix=".kinsplit-", dir=parent) as temporary:
             own = Path(temporary, Path(url).name)

@@ -30,27 +30,12 @@ class Naming(NamedTuple):
     """Hashes of values that set one key's apart from another's, in any job."""
 
     keys: Sequence[str]
-    #: The number of a key, and a name under which an earlier run may have hashed its values.
-    former: Sequence[tuple[int, str]] = ()
 
     def of(self, keyed: Records) -> Array:
-        result: Array = keyed["hash"] ^ _salts(self.keys)[keyed["key"]]
+        digests = (hashlib.sha256(key_name(key).encode()).digest()[:16] for key in self.keys)
+        salts = np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2)
+        result: Array = keyed["hash"] ^ salts[keyed["key"]]
         return result
-
-    def under_all_names(self, keyed: Records) -> tuple[Records, Array]:
-        """Each record once for each name of its key, and its hash under that name."""
-        if not self.former:
-            return keyed, self.of(keyed)
-        parts, hashes = [keyed], [self.of(keyed)]
-        for number, name in self.former:
-            parts.append(keyed.compress(keyed["key"] == number))
-            hashes.append(parts[-1]["hash"] ^ _salts([name]))
-        return np.concatenate(parts), np.concatenate(hashes)
-
-
-def _salts(keys: Sequence[str]) -> Array:
-    digests = (hashlib.sha256(key_name(key).encode()).digest()[:16] for key in keys)
-    return np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2)
 
 
 def plan(budget: Budget, blocks: Sequence[RowFiles], listed_values: int) -> Exchange:
@@ -86,16 +71,14 @@ def look_up(
 
 def found(files: RowFiles, naming: Naming, parcels: Sequence[Parcel]) -> Records:
     """A block's `FOUND` records, one for each value of a row."""
-    keyed, hashes = naming.under_all_names(exchange.load(files.keys, KEYED))
-    known = exchange.load(parcels, VALUE)
-    index, is_known = find_hashes(known["hash"], hashes)
+    keyed, known = exchange.load(files.keys, KEYED), exchange.load(parcels, VALUE)
+    index, is_known = find_hashes(known["hash"], naming.of(keyed))
     keyed, theirs = keyed.compress(is_known), known["number"][index[is_known]]
     return records(FOUND, position=keyed["position"], key=keyed["key"], theirs=theirs)
 
 
 def _ask(task: Task, block: int, files: RowFiles, naming: Naming, to: Exchange) -> list[Spill]:
-    _, hashes = naming.under_all_names(exchange.load(files.keys, KEYED))
-    return send(to, task.url("values"), hashes, block)
+    return send(to, task.url("values"), naming.of(exchange.load(files.keys, KEYED)), block)
 
 
 def _meet(

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from kinsplit.arrays import Array, Codes, Mask, Records, find_hashes, first_equal, records
+from kinsplit.arrays import INDEX, Array, Codes, Mask, Records, find_hashes, first_equal, records
+from kinsplit.assignment.rules import TRAIN
+from kinsplit.groups.past import Memory
 from kinsplit.incremental import ledger
-from kinsplit.incremental.ledger import Kept
+from kinsplit.incremental.ledger import ENTRY, NO_DIGEST, Kept
 from kinsplit.incremental.previous import Previous
 from kinsplit.kernel.signatures import are_alike
 from kinsplit.output import manifest
@@ -37,11 +39,24 @@ class CodeFile(NamedTuple):
     coder: int
 
 
-class Present(NamedTuple):
-    """The corpus's rows by the hash of their id, as records with a `hash` and a `signature`."""
+class Ids(NamedTuple):
+    """What decides whether a code stays, in buckets by the hash of the id."""
 
-    buckets: Delivered
+    #: The corpus's rows, as records of `dtype`, which has a `hash` and a `signature`.
+    present: Delivered
     dtype: np.dtype[Any]
+    #: `ENTRY` records of the ids that may have no code.
+    forgotten: list[list[Parcel]]
+
+
+class BlockCodes(NamedTuple):
+    """A block's codes as the search stored them, and its rows that `--forget` lists."""
+
+    fit: Fit
+    coder: int
+    width: int
+    codes: list[Parcel]
+    forgotten: list[Parcel]
 
 
 def coder_number(file: Written) -> int:
@@ -63,15 +78,17 @@ def lost_by(entries: Records, is_same: Mask) -> Records:
 
 
 def collect(
-    stage: Stage, previous: Previous, wanted: Iterable[list[Parcel]], present: Present, width: int
+    stage: Stage, previous: Previous, wanted: Iterable[list[Parcel]], ids: Ids, width: int
 ) -> Deleted:
     """The earlier outputs' deleted codes and those that are `wanted` of each of their files."""
-    to = Exchange(deleted_dtype(width), len(present.buckets), stage.budget.fan_out)
+    to = Exchange(deleted_dtype(width), len(ids.present), stage.budget.fan_out)
     files = zip(flatten(map(code_files, previous.splits)), wanted, strict=False)
     sent = stage.map("fetch-codes", _fetch, [(*job, to) for job in files if job[1]])
     sent += stage.map("offer-codes", _offer, [(f, to) for f in previous.in_all(ledger.DELETED)])
-    buckets = zip(to.deliver(stage, "codes", flatten(sent)), present.buckets, strict=True)
-    jobs = ((codes, rows, to.dtype, present.dtype) for codes, rows in buckets if codes)
+    buckets = zip(
+        to.deliver(stage, "codes", flatten(sent)), ids.present, ids.forgotten, strict=True
+    )
+    jobs = ((*bucket, to.dtype, ids.dtype) for bucket in buckets if bucket[0])
     sifted = stage.map("sift-codes", _sift, jobs)
     coders = [*previous.in_all(ledger.CODER), *previous.in_all(ledger.OLD_CODERS)]
     by_number = {coder_number(coder.file): coder for coder in coders}
@@ -92,14 +109,14 @@ def _codes_in(table: pa.Table) -> Codes:
     return data.reshape(-1, length)
 
 
-def as_deleted(dtype: np.dtype[Any], rows: Records, codes: Codes, coder: Array | int) -> Records:
+def _as_deleted(dtype: np.dtype[Any], rows: Records, codes: Codes, coder: Array | int) -> Records:
     """`rows` have the `hash` and the `signature` that go with each code."""
     result = records(dtype, hash=rows["hash"], signature=rows["signature"], coder=coder)
     result["code"][:, : codes.shape[1]] = codes
     return result
 
 
-def send_by_id(task: Task, deleted: Records, to: Exchange) -> list[Spill]:
+def _send_by_id(task: Task, deleted: Records, to: Exchange) -> list[Spill]:
     deleted["bucket"] = deleted["hash"][:, 0] % to.buckets
     return to.send(task.url("codes"), deleted)
 
@@ -107,26 +124,28 @@ def send_by_id(task: Task, deleted: Records, to: Exchange) -> list[Spill]:
 def _fetch(task: Task, source: CodeFile, parcels: Sequence[Parcel], to: Exchange) -> list[Spill]:
     wanted = exchange.load(parcels, WANTED)
     codes = _codes_in(source.file.table()).take(wanted["row"], axis=0)
-    return send_by_id(task, as_deleted(to.dtype, wanted, codes, source.coder), to)
+    return _send_by_id(task, _as_deleted(to.dtype, wanted, codes, source.coder), to)
 
 
 def _offer(task: Task, file: Kept, to: Exchange) -> list[Spill]:
     table = file.table()
     fields = {name: table[name].to_numpy() for name in ("signature", "coder")}
     deleted = records(to.dtype, hash=ledger.hashes_in(table), code=_codes_in(table), **fields)
-    return send_by_id(task, deleted, to)
+    return _send_by_id(task, deleted, to)
 
 
 def _sift(
     task: Task,
     codes: Sequence[Parcel],
     rows: Sequence[Parcel],
+    forgotten: Sequence[Parcel],
     code_dtype: np.dtype[Any],
     row_dtype: np.dtype[Any],
 ) -> tuple[list[Parcel], list[int]]:
     """Each code once, unless its id has that vector again, and the numbers of their coders."""
     deleted, present = exchange.load(codes, code_dtype), exchange.load(rows, row_dtype)
     is_kept = first_equal(deleted["signature"], *deleted["hash"].T) == np.arange(len(deleted))
+    is_kept &= ~find_hashes(exchange.load(forgotten, ENTRY)["hash"], deleted["hash"])[1]
     index, is_there = find_hashes(present["hash"], deleted["hash"])
     is_back = are_alike(deleted["signature"][is_there], present["signature"][index[is_there]])
     is_kept[np.flatnonzero(is_there)[is_back]] = False
@@ -139,20 +158,46 @@ def _copy_coder(task: Task, file: Kept) -> str:
     return task.url("coder")
 
 
-def load(task: Task, parcels: Sequence[Parcel], fit: Fit, width: int, rows: Mask) -> Codes:
-    """What the history keeps of some of a block's codes, as the search stored them."""
-    length, start, filled = min(fit.code_length, kept_length(width)), 0, 0
+def _load(task: Task, block: BlockCodes, rows: Mask) -> Codes:
+    """As much of these rows' codes as the history keeps."""
+    length, start, filled = min(block.fit.code_length, kept_length(block.width)), 0, 0
     result = np.empty((int(rows.sum()), length), np.int8)
-    for part in exchange.stream(task, parcels, np.dtype([fit.field])):
+    for part in exchange.stream(task, block.codes, np.dtype([block.fit.field])):
         chosen = part["code"][rows[start : start + len(part)], :length]
         result[filled : filled + len(chosen)] = chosen
         start, filled = start + len(part), filled + len(chosen)
     return result
 
 
-def write_block(task: Task, output: str, number: int, codes: Codes) -> Staged:
-    path = f"{ledger.CODES}part-{number:05}.parquet"
-    return manifest.write_parquet(task, output, path, pa.table({"code": _as_column(codes)}))
+def write_block(
+    task: Task,
+    path: str,
+    output: str,
+    block: BlockCodes,
+    entries: Records,
+    is_bad: Mask,
+    is_hidden: Mask,
+) -> tuple[Staged, list[Parcel]]:
+    """Stage the codes of a block's training rows, and note in its entries which have one.
+
+    A hidden row that trained in an earlier run would show its place here, so its code is returned
+    as a deleted one.
+    """
+    entries["memory"][exchange.load(block.forgotten, INDEX)] = Memory.FORGOTTEN
+    is_forgotten = entries["memory"] == Memory.FORGOTTEN.value
+    entries["digest"][is_forgotten], entries["signature"][is_forgotten] = NO_DIGEST, 0
+    is_coded = (entries["used"] == TRAIN) & ~is_forgotten & ~is_bad
+    entries["memory"][is_coded], entries["has_code"] = Memory.CODED, is_coded & ~is_hidden
+    codes, is_aside = _load(task, block, is_coded), is_hidden[is_coded]
+    rows = entries.compress(is_coded & is_hidden)
+    aside = _as_deleted(deleted_dtype(block.width), rows, codes[is_aside], block.coder)
+    table = pa.table({"code": _as_column(codes[~is_aside] if len(aside) else codes)})
+    return manifest.write_parquet(task, output, path, table), exchange.put(task.url("codes"), aside)
+
+
+def count_unseen(entries: Records) -> int:
+    """The ids that have trained and have no code."""
+    return int(np.sum((entries["used"] == TRAIN) & (entries["memory"] != Memory.CODED.value)))
 
 
 def write_deleted(stage: Stage, output: str, deleted: Deleted, width: int) -> list[Staged]:

@@ -42,7 +42,7 @@ def continuation(
         changes=changes,
         bridged_rows=remembered.changes["bridged"],
         bridges=bridges,
-        merged=[split.output for split in previous.merged],
+        merged={split.output: split.report.fingerprint for split in previous.merged},
         deleted_codes=exchange.count(recalled.deleted.codes),
         changed_rows=recalled.changed_rows,
         suspect_rows=suspect_rows,

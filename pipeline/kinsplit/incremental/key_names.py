@@ -4,18 +4,24 @@ from kinsplit.errors import SettingsError
 from kinsplit.groups.lookup import Naming, key_name
 from kinsplit.incremental.previous import Previous
 from kinsplit.job import Job
+from kinsplit.names import folded
+from kinsplit.reading.columns import key_parts
+from kinsplit.reading.keys import Alias, KeyForm
+
+
+def _parts(key: str) -> list[str]:
+    return list(map(folded, key_parts(key)))
 
 
 def _renamings(job: Job) -> list[tuple[str, str]]:
-    given = (text.partition("=") for text in job.renamed_key)
-    return [(key_name(old), key_name(new)) for old, _, new in given]
+    return [(old, new) for old, _, new in (text.partition("=") for text in job.renamed_key)]
 
 
 def check(job: Job, previous: Previous) -> None:
     """A renaming or a drop that an earlier run has made may stay in the job file."""
     names = {*map(key_name, job.group_by)}
     explained = {*map(key_name, job.dropped_key)}
-    explained |= {old for old, new in _renamings(job) if new in names}
+    explained |= {key_name(old) for old, new in _renamings(job) if key_name(new) in names}
     for split in previous.splits:
         keys = split.report.settings["group_by"]
         added = [key for key in job.group_by if key_name(key) not in map(key_name, keys)]
@@ -30,16 +36,42 @@ def check(job: Job, previous: Previous) -> None:
 
 
 def former_names(job: Job, previous: Previous | None) -> dict[str, list[str]]:
-    """For each key of the chain that was renamed, the other names that its values have had."""
+    """For each key of the chain that was renamed, the other names that its values have had.
+
+    Such a name's parts stand in the order of those that they became.
+    """
     former: dict[str, set[str]] = {}
     for split in previous.splits if previous else ():
         for name, others in split.state.former_keys.items():
             former.setdefault(name, set()).update(others)
     for old, new in _renamings(job):
-        former.setdefault(new, set()).update([old], former.get(old, ()))
+        was = _old_parts(_parts(old), _parts(new))
+        for name in [key_name(old), *former.get(key_name(old), ())]:
+            then = dict(zip(sorted(_parts(old)), _parts(name), strict=True))
+            parts = (then[was[part]] for part in sorted(was))
+            former.setdefault(key_name(new), set()).add("+".join(parts))
     return {name: sorted(others - {name}) for name, others in sorted(former.items())}
 
 
-def naming(job: Job, previous: Previous) -> Naming:
-    former, keys = former_names(job, previous), enumerate(map(key_name, job.group_by))
-    return Naming(job.group_by, [(n, old) for n, name in keys for old in former.get(name, ())])
+def _old_parts(old: list[str], new: list[str]) -> dict[str, str]:
+    """What each new part was. Those that keep their names are matched first, then the others."""
+    gone = iter([part for part in old if part not in new])
+    return {part: part if part in old else next(gone) for part in new}
+
+
+def aliases(job: Job, previous: Previous, form: KeyForm) -> tuple[Naming, list[Alias]]:
+    """The ways in which the chain has hashed the job's keys, besides this run's in `form`."""
+    forms = previous.key_forms
+    # What was a cell of its own then may be an item of a list now.
+    forms = sorted({*forms, "exact"}) if "cell" in forms else forms
+    former, names, found = former_names(job, previous), list(job.group_by), list[Alias]()
+    for key, name in enumerate(map(key_name, job.group_by)):
+        parts = _parts(name)
+        found += [Alias(key, f, list(range(len(parts))), key) for f in forms if f != form]
+        for old in former.get(name, ()):
+            # A key's values are hashed in the order of its parts' quoted names.
+            was = [then for _, then in sorted(zip(map(repr, parts), _parts(old), strict=True))]
+            order = sorted(range(len(was)), key=[*map(repr, was)].__getitem__)
+            found += [Alias(key, f, order, len(names)) for f in forms]
+            names.append(old)
+    return Naming(names), found

@@ -21,6 +21,8 @@ ROWS, ABSENT_ROWS, VALUES = "history/rows/", "history/absent/", "history/values/
 #: The rows that a vault hides, in the order of their hashes. Nothing is reused for them, since that
 #: would need their places.
 HIDDEN_ROWS = "history/hidden/"
+#: The vault's copy of those. It alone has their signatures, which would match an id to its vector.
+IN_VAULT = "_history"
 #: For each file of `ROWS`, the codes of its rows that have one. `CODER` made them.
 CODES = "history/codes/"
 #: The codes of vectors that are gone, and those of their coders that `CODER` is not.

@@ -1,14 +1,16 @@
 """Opening the output that a job continues, and refusing a job that cannot continue it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
 from kinsplit.assignment.stage import Continued
-from kinsplit.errors import InputError, SettingsError
-from kinsplit.incremental.ledger import METHOD, STATE, Kept, State
+from kinsplit.errors import DeniedError, InputError, SettingsError
+from kinsplit.incremental.ledger import IN_VAULT, METHOD, STATE, Kept, State
 from kinsplit.job import Job
-from kinsplit.output.files import LATEST, REPORT, Written
+from kinsplit.output import claim, vault
+from kinsplit.output.files import LATEST, REPORT, SUCCESS, Success, Written
 from kinsplit.output.verify import read_split
 from kinsplit.reading.corpus import Corpus
 from kinsplit.reading.keys import KeyForm
@@ -28,6 +30,8 @@ class Previous(NamedTuple):
     files: list[Written]
     #: Those of `--also-previous`. They say what has trained, and decide nothing else.
     merged: Sequence["Previous"] = ()
+    #: The vault's copy of the hidden rows' entries. Without it, those rows are screened again.
+    private: Sequence[Kept] = ()
 
     @property
     def splits(self) -> list["Previous"]:
@@ -62,7 +66,16 @@ class Previous(NamedTuple):
 
 def read_previous(job: Job) -> Previous:
     first, *others = map(_read, job.earlier_outputs)
-    return first._replace(merged=others)
+    return first._replace(merged=others, private=_in_vault(job, first))
+
+
+def _in_vault(job: Job, split: Previous) -> list[Kept]:
+    for url in filter(None, [job.vault, job.vault and split.report.settings["vault"]]):
+        folder = vault.folder(url, split.report.fingerprint)
+        with suppress(DeniedError):
+            if success := claim.read(Success, f"{folder}/{SUCCESS}"):
+                return [Kept(folder, f) for f in success.files if f.path.startswith(IN_VAULT)]
+    return []
 
 
 def _read(output: str) -> Previous:

@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kinsplit.arrays import Array, Mask, Records, find, find_hashes, first_equal, records, scramble
+from kinsplit.arrays import Array, find, find_hashes, records, scramble
 from kinsplit.errors import InputError
 from kinsplit.groups import forest, lookup, past
 from kinsplit.groups.known import END, first_id
-from kinsplit.groups.past import ABSENT, NO_FOLD, PAST, Place
-from kinsplit.incremental import bound, codes, key_names, ledger
+from kinsplit.groups.past import ABSENT, NO_FOLD, PAST, Memory, Place
+from kinsplit.incremental import bound, codes, entries, ledger
 from kinsplit.incremental.ledger import ALONE, ENTRY, NO_DIGEST, Kept
 from kinsplit.incremental.previous import Previous
 from kinsplit.incremental.ties import Tied
@@ -27,7 +27,7 @@ from kinsplit.reading import values
 from kinsplit.runtime import exchange, scratch
 from kinsplit.runtime.exchange import BUCKET, Exchange, Parcel, Spill, flatten
 from kinsplit.runtime.tasks import Stage, Task
-from kinsplit.seal.deleted import Deleted, deleted_dtype
+from kinsplit.seal.deleted import Deleted
 from kinsplit.search.near import NO_CELL
 from kinsplit.search.stage import CELL
 
@@ -57,15 +57,6 @@ class Recalled(NamedTuple):
     changed_rows: int
 
 
-class _Offer(NamedTuple):
-    """A file of entries, its first position, and the number of its file of codes."""
-
-    file: Kept
-    start: int = 0
-    code_file: int = 0
-    is_merged: bool = False
-
-
 class _Routes(NamedTuple):
     block_rows: int
     replies: Exchange
@@ -83,20 +74,27 @@ class _Met(NamedTuple):
     members: list[Spill]
     codes: list[Spill]
     absent: list[Parcel]
+    #: In a merge, the entries of the ids that any of the splits has forgotten.
+    forgotten: list[Parcel]
     found_rows: int
     changed_rows: int
 
 
 def recall(
-    stage: Stage, job: Job, previous: Previous, blocks: Sequence[Tied], dangling: Sequence[Parcel]
+    stage: Stage,
+    job: Job,
+    previous: Previous,
+    blocks: Sequence[Tied],
+    dangling: Sequence[Parcel],
+    naming: lookup.Naming,
 ) -> Recalled:
     """Raises `InputError` if no row has an id that an earlier run knows."""
     budget, rows, old_rows = stage.budget, blocks[-1].block.stop, previous.report.inputs.rows
     width = max(split.state.dimensions for split in previous.splits)
-    size = sum(map(_history_bytes, previous.splits)) + rows * _ROW.itemsize
+    size = sum(map(entries.size_in_memory, previous.splits)) + rows * _ROW.itemsize
     by_id, asked = (Exchange(dtype, budget.parts(size), budget.fan_out) for dtype in (ENTRY, _ROW))
-    offers = [(offer, by_id) for offer in _offers(previous)]
-    old = by_id.deliver(stage, "old", flatten(stage.map("offer", _offer, offers)))
+    offers = [(file, by_id) for file in entries.files(previous)]
+    old = by_id.deliver(stage, "old", flatten(stage.map("offer", entries.send_by_id, offers)))
     new = asked.deliver(stage, "new", flatten(stage.map("ask", _ask, [(b, asked) for b in blocks])))
 
     group_parts = budget.parts(old_rows * _MEMBER.itemsize)
@@ -122,8 +120,8 @@ def recall(
     broken = routes.replies.deliver(stage, "broken", breaks)
     absent = [own.absent for own in met]
     wanted = routes.codes.deliver(stage, "wanted", flatten(own.codes for own in met))
-    deleted = codes.collect(stage, previous, wanted, codes.Present(new, _ROW), width)
-    naming = key_names.naming(job, previous)
+    ids = codes.Ids(new, _ROW, [own.forgotten for own in met])
+    deleted = codes.collect(stage, previous, wanted, ids, width)
     trained = bound.by_values(stage, naming, previous, blocks)
     partners = bound.by_known_pairs(stage, dangling, absent, blocks)
     told = zip(blocks, replies, broken, trained, partners, strict=True)
@@ -131,27 +129,6 @@ def recall(
     urls, cells, fresh = zip(*stage.map("tell", _tell, jobs), strict=True)
     counts = (rows - found, sum(fresh), sum(own.changed_rows for own in met))
     return Recalled(list(urls), list(cells), links, flatten(absent), deleted, *counts)
-
-
-def _history_bytes(split: Previous) -> int:
-    """What its entries and its deleted codes take in memory."""
-    chain, code_bytes = split.report.previous, deleted_dtype(split.state.dimensions).itemsize
-    absent, deleted = (chain.absent_rows, chain.deleted_codes) if chain else (0, 0)
-    return (split.report.inputs.rows + absent) * ENTRY.itemsize + deleted * code_bytes
-
-
-def _offers(previous: Previous) -> list[_Offer]:
-    """Those of the split that is continued come first."""
-    offers, code_files = [], 0
-    for split in previous.splits:
-        is_merged = split is not previous
-        for number, file in enumerate(split.under(ledger.ROWS)):
-            start = number * split.state.block_rows
-            offers.append(_Offer(file, start, code_files + number, is_merged))
-        unplaced = split.under(ledger.ABSENT_ROWS) + split.under(ledger.HIDDEN_ROWS)
-        offers += [_Offer(file, is_merged=is_merged) for file in unplaced]
-        code_files += len(split.under(ledger.CODES))
-    return offers
 
 
 def _no_match(stage: Stage, previous: Previous, block: Tied) -> InputError:
@@ -162,19 +139,6 @@ def _no_match(stage: Stage, previous: Previous, block: Tied) -> InputError:
         f"{quoted(ours)}, and that split such as {quoted(theirs)}. Name an earlier split of this "
         "corpus, or make the ids agree with --derive."
     )
-
-
-def _offer(task: Task, offer: _Offer, to: Exchange) -> list[Spill]:
-    entries = ledger.entries_in(table := offer.file.table())
-    has_gaps = "position" in table.column_names
-    entries["position"] = table["position"] if has_gaps else offer.start + np.arange(len(entries))
-    entries["code_file"], entries["code_row"] = offer.code_file, np.cumsum(entries["has_code"]) - 1
-    if offer.is_merged:
-        blank = {"place": Place.UNUSED, "split": ABSENT, "fold": NO_FOLD, "group": ALONE}
-        for name, value in (blank | {"digest": NO_DIGEST}).items():
-            entries[name] = value
-    entries["bucket"] = entries["hash"][:, 0] % to.buckets
-    return to.send(task.url("entries"), entries)
 
 
 def _ask(task: Task, tied: Tied, to: Exchange) -> list[Spill]:
@@ -191,16 +155,6 @@ def _ask(task: Task, tied: Tied, to: Exchange) -> list[Spill]:
     return to.send(task.url("rows"), sent)
 
 
-def _merged(entries: Records) -> tuple[Records, Mask]:
-    """Each id's first entry, with what all its entries say of training, and which those are."""
-    first = first_equal(*entries["hash"].T)
-    for name, combine in (("limit", np.minimum), ("used", np.minimum), ("memory", np.maximum)):
-        combine.at(entries[name], first, entries[name].copy())
-    entries["place"][entries["used"] == Place.TRAIN.value] = Place.TRAIN
-    is_first = first == np.arange(len(entries))
-    return entries.compress(is_first), is_first
-
-
 def _meet(task: Task, offered: Sequence[Parcel], asked: Sequence[Parcel], routes: _Routes) -> _Met:
     old, new = exchange.load(offered, ENTRY), exchange.load(asked, _ROW)
     if not routes.keeps_folds:
@@ -210,7 +164,7 @@ def _meet(task: Task, offered: Sequence[Parcel], asked: Sequence[Parcel], routes
     is_alike[is_there] = are_alike(old["signature"][is_there], new["signature"][index[is_there]])
     lost = codes.lost_by(old, is_alike)
     if routes.is_merging:
-        old, is_first = _merged(old)
+        old, is_first = entries.merged(old)
         index, is_there, is_alike = index[is_first], is_there[is_first], is_alike[is_first]
     known, now = old if is_there.all() else old.compress(is_there), new.take(index[is_there])
     is_same = (known["digest"] == now["digest"]) & (known["digest"] != NO_DIGEST) & routes.is_reused
@@ -233,7 +187,7 @@ def _meet(task: Task, offered: Sequence[Parcel], asked: Sequence[Parcel], routes
         new=positions[grouped],
         bucket=_bucket(group, routes.members),
     )
-    absent = old.compress(~is_there)
+    absent, is_forgotten = old.compress(~is_there), old["memory"] == Memory.FORGOTTEN.value
     blank = {"group": ALONE, "split": ABSENT}
     absent = records(ENTRY, **{name: absent[name] for name in ("hash", *_LASTING)}, **blank)
     if routes.is_rolling:
@@ -243,6 +197,7 @@ def _meet(task: Task, offered: Sequence[Parcel], asked: Sequence[Parcel], routes
         routes.members.send(task.url("members"), members),
         routes.codes.send(task.url("codes"), lost),
         exchange.put(task.url("absent"), absent),
+        exchange.put(task.url("forgotten"), old.compress(is_forgotten & routes.is_merging)),
         len(known),
         int(np.sum(known["has_code"] & ~is_alike[is_there])),
     )

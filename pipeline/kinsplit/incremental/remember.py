@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.arrays import INDEX, Array, Mask, Records, records
+from kinsplit.arrays import INDEX, Array, records
 from kinsplit.assignment import rules
 from kinsplit.assignment.rules import EXCLUDED, SPLITS, TRAIN, Assignment, Pick
 from kinsplit.assignment.sizing import MOST_SIZE_ERROR
 from kinsplit.groups import lookup
 from kinsplit.groups.lookup import VALUE
 from kinsplit.groups.members import Grouped, Members
-from kinsplit.groups.past import Mark, Memory, Place, is_held_out
+from kinsplit.groups.past import Mark, Place, is_held_out
 from kinsplit.incremental import codes, fits, key_names, ledger
 from kinsplit.incremental.bound import offer_values
 from kinsplit.incremental.ledger import (
@@ -30,6 +30,7 @@ from kinsplit.incremental.ties import Tied
 from kinsplit.job import Job
 from kinsplit.output import hidden, manifest
 from kinsplit.output.files import Staged, stage_file
+from kinsplit.output.manifest import Private
 from kinsplit.reading.corpus import Corpus
 from kinsplit.reading.keys import KEYED
 from kinsplit.reading.listing import Listing
@@ -37,7 +38,7 @@ from kinsplit.runtime import exchange
 from kinsplit.runtime.digests import digest
 from kinsplit.runtime.exchange import Exchange, Parcel, Spill, flatten
 from kinsplit.runtime.tasks import Stage, Task
-from kinsplit.seal.deleted import Deleted, deleted_dtype
+from kinsplit.seal.deleted import Deleted
 from kinsplit.seal.rounds import Sealed
 from kinsplit.search.fit import Fit
 from kinsplit.search.stage import CELL
@@ -48,6 +49,7 @@ _FILE_ROWS = 2**19
 
 class Remembered(NamedTuple):
     files: list[Staged]
+    private: list[Private]
     #: Of each held-out set.
     fingerprints: dict[str, str]
     #: Rows by split and what became of them, as in "test kept".
@@ -76,17 +78,6 @@ class Chain(NamedTuple):
     deleted: Deleted
     #: For each block, the rows that `--forget` lists, as `INDEX`.
     forgotten: Sequence[list[Parcel]] = ()
-
-
-class _Searched(NamedTuple):
-    """What the history keeps of the search, for one block."""
-
-    fit: Fit
-    coder: int
-    width: int
-    cells: list[Parcel]
-    codes: list[Parcel]
-    forgotten: list[Parcel]
 
 
 class _Written(NamedTuple):
@@ -121,19 +112,19 @@ def remember(
     files = stage.one("fit", fits.keep, search.fit, job.output) if search else []
     coder = next((codes.coder_number(f.file) for f in files if f.file.path == ledger.CODER), 0)
 
-    def searched(number: int) -> _Searched | None:
+    def block_codes(number: int) -> codes.BlockCodes | None:
         if not search:
             return None
         forgotten = chain.forgotten[number] if chain.forgotten else []
-        parcels = (search.cells[number], search.codes[number], forgotten)
-        return _Searched(search.fit, coder, corpus.width, *parcels)
+        return codes.BlockCodes(search.fit, coder, corpus.width, search.codes[number], forgotten)
 
     jobs = [
         (
             block,
             tied,
             sealed.rows_of(n),
-            searched(n),
+            search.cells[n] if search else [],
+            block_codes(n),
             sealed.assignment,
             by_value,
             by_id,
@@ -154,8 +145,9 @@ def remember(
         buckets = enumerate(by_id.deliver(stage, "hidden", flatten(own.hidden for own in written)))
         unplaced += [(ledger.HIDDEN_ROWS, n, own, job.output) for n, own in buckets if own]
     by_hash = stage.map("absent", _write_by_hash, unplaced)
-    files += [file for file, _ in by_hash]
-    unseen_rows = sum(own.unseen_rows for own in written) + sum(rows for _, rows in by_hash)
+    files += [file for file, _, _ in by_hash]
+    private = flatten(parts for _, parts, _ in by_hash)
+    unseen_rows = sum(own.unseen_rows for own in written) + sum(rows for _, _, rows in by_hash)
 
     sent = stage.map("old-values", offer_values, [(file, by_value) for file in old_values])
     values = by_value.deliver(stage, "values", flatten([*sent, *(own.values for own in written)]))
@@ -192,7 +184,7 @@ def remember(
     for own in written:
         changes.update(own.changes)
     fingerprints = {pick.name: digest(sums[pick.split]) for pick in picks}
-    return Remembered(files, fingerprints, dict(changes), unseen_rows * job.has_vectors)
+    return Remembered(files, private, fingerprints, dict(changes), unseen_rows * job.has_vectors)
 
 
 def _held_out(job: Job, pick: Pick) -> HeldOut:
@@ -226,7 +218,8 @@ def _write_rows(
     block: Grouped,
     tied: Tied,
     sealed: Sequence[Parcel],
-    search: _Searched | None,
+    cells: Sequence[Parcel],
+    block_codes: codes.BlockCodes | None,
     assignment: Assignment,
     by_value: Exchange,
     hidden_by_id: Exchange | None,
@@ -243,7 +236,7 @@ def _write_rows(
         digest=np.where(is_giant | (rows.group_cut > 0), NO_DIGEST, identities["digest"]),
         signature=identities["signature"],
         group=np.where(is_carried, rows.group, ALONE),
-        cell=exchange.load(search.cells, CELL) if search else 0,
+        cell=exchange.load(cells, CELL) if cells else 0,
         place=place,
         limit=limit,
         split=split,
@@ -259,13 +252,12 @@ def _write_rows(
     entries["clear"] = rows.past["clear"] & entries["sealed"] & (is_whole | is_held_out(split))
     is_hidden = manifest.placed(assignment, True, rows)[1] if hidden_by_id else split < 0
     files, hidden_codes = list[Staged](), list[Parcel]()
-    if search:
-        kept, hidden_codes = _code_rows(task, search, entries, rows.bad, is_hidden)
-        files.append(codes.write_block(task, output, tied.block.number, kept))
-    path, unseen_rows = (
-        f"{ledger.ROWS}part-{tied.block.number:05}.parquet",
-        _unseen(entries[~is_hidden]),
-    )
+    part = f"part-{tied.block.number:05}.parquet"
+    if block_codes:
+        arguments = (block_codes, entries, rows.bad, is_hidden)
+        file, hidden_codes = codes.write_block(task, ledger.CODES + part, output, *arguments)
+        files.append(file)
+    unseen_rows = codes.count_unseen(entries.compress(~is_hidden))
     table, hidden_spills = ledger.of_entries(entries), []
     if hidden_by_id:
         table = table.append_column("position", [tied.block.positions]).filter(~is_hidden)
@@ -283,7 +275,7 @@ def _write_rows(
         changes[f"{name} retired"] = int(np.sum((was == code) & is_bridged))
     changes["bridged"] = int(is_bridged.sum())
     return _Written(
-        [*files, manifest.write_parquet(task, output, path, table)],
+        [*files, manifest.write_parquet(task, output, ledger.ROWS + part, table)],
         hidden_codes,
         unseen_rows,
         lookup.send(by_value, task.url("values"), values, 0),
@@ -294,32 +286,19 @@ def _write_rows(
     )
 
 
-def _code_rows(
-    task: Task, search: _Searched, entries: Records, is_bad: Mask, is_hidden: Mask
-) -> tuple[Array, list[Parcel]]:
-    """Notes in the entries which get a code. Returns those of the shown rows, and of the hidden."""
-    entries["memory"][exchange.load(search.forgotten, INDEX)] = Memory.FORGOTTEN
-    is_coded = (entries["used"] == TRAIN) & (entries["memory"] != Memory.FORGOTTEN.value) & ~is_bad
-    entries["memory"][is_coded], entries["has_code"] = Memory.CODED, is_coded & ~is_hidden
-    kept = codes.load(task, search.codes, search.fit, search.width, is_coded)
-    if not (is_aside := is_hidden[is_coded]).any():
-        return kept, []
-    dtype, rows = deleted_dtype(search.width), entries.compress(is_coded & is_hidden)
-    aside = codes.as_deleted(dtype, rows, kept[is_aside], search.coder)
-    return kept[~is_aside], exchange.put(task.url("codes"), aside)
-
-
-def _unseen(entries: Records) -> int:
-    return int(np.sum((entries["used"] == TRAIN) & (entries["memory"] != Memory.CODED.value)))
-
-
 def _write_by_hash(
     task: Task, folder: str, number: int, parcels: Sequence[Parcel], output: str
-) -> tuple[Staged, int]:
-    entries = exchange.load(parcels, ENTRY)
-    table = ledger.of_entries(entries.take(np.argsort(entries["hash"][:, 0])))
-    path = f"{folder}part-{number:05}.parquet"
-    return manifest.write_parquet(task, output, path, table), _unseen(entries)
+) -> tuple[Staged, list[Private], int]:
+    """Also returns the vault's copy of hidden entries, and how many of the rows are unseen."""
+    entries, name = exchange.load(parcels, ENTRY), f"part-{number:05}.parquet"
+    private: list[Private] = []
+    entries = entries.take(np.argsort(entries["hash"][:, 0]))
+    if folder == ledger.HIDDEN_ROWS:
+        whole = (ledger.of_entries(entries), np.ones(len(entries), bool))
+        _, private = manifest.set_aside(task, f"{ledger.IN_VAULT}/{name}", *whole)
+        entries["signature"], entries["clear"] = 0, False
+    file = manifest.write_parquet(task, output, folder + name, ledger.of_entries(entries))
+    return file, private, codes.count_unseen(entries)
 
 
 def _write_values(task: Task, number: int, parcels: Sequence[Parcel], output: str) -> list[Staged]:

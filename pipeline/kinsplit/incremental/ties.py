@@ -33,7 +33,7 @@ class Tied(NamedTuple):
 
     @property
     def in_all_forms(self) -> RowFiles:
-        """With its keys' values in each form that an earlier run may have stored."""
+        """With its keys' values in each way that an earlier run may have stored them."""
         return self.files._replace(keys=self.files.keys + self.files.aliases)
 
     def identities(self, task: Task) -> Records:

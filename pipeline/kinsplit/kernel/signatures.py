@@ -18,7 +18,8 @@ IDENTITY = np.dtype([("digest", DIGEST), ("signature", SIGNATURE)])
 _MAX_WEIGHT = 7
 #: A hundredth of `rounding.UNIT`, times the weights' standard deviation.
 _STEP = 177
-#: Vectors with a cosine of 0.99998 pass. At 0.96, about one in a billion does.
+#: Vectors with a cosine of 0.99999 pass, and most at 0.9999. At 0.999 one in a hundred does, and
+#: at 0.96 one in a billion.
 _MAX_STEPS_APART = 3
 _VALUES_AT_ONCE = 2**17
 

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
-from kinsplit.errors import OutputTakenError
+from kinsplit.errors import OutputTakenError, SettingsError
 from kinsplit.inspection_reports import REPORTS
 from kinsplit.job import Job
-from kinsplit.output.files import CLAIM, PAGE, REPORT, SUCCESS, Success
+from kinsplit.output.files import CLAIM, PAGE, REPORT, SERIES_LOG, SUCCESS, Success
 from kinsplit.reading.folders import FOLDERS
 from kinsplit.reading.listing import Listing
 from kinsplit.report import FORMAT_VERSION, Findings
@@ -153,6 +153,8 @@ def inspect(output: str, own: Claim) -> tuple[Claim | None, Findings | None]:
         raise OutputTakenError(f"--output {output} is a file. Name a folder.")
     if any(found := _ownership(output, own)):
         return found
+    if store.files_under(f"{output}/{SERIES_LOG}"):
+        raise SettingsError(f"--output {output} is a series. Pass it as --series to continue it.")
     urls = [f"{output}/{name}" for name in (REPORT, PAGE, *FOLDERS)]
     are_there = store.together(output, *(partial(_is_there, url) for url in urls))
     # Asked again, since another driver may be writing: its claim comes before its files.

@@ -78,6 +78,16 @@ def _values(cells: Sequence[pa.Array], columns: Sequence[Column], form: KeyForm)
     return _Values(rows, parts)
 
 
+class Alias(NamedTuple):
+    """Another way to hash a key's values, in which an earlier run may have stored them."""
+
+    key: int
+    form: KeyForm
+    #: The order of the key's parts, and the number that its records get as their `key`.
+    order: Sequence[int]
+    number: int
+
+
 def hashed(
     cells: Sequence[pa.Array], columns: Sequence[Column], form: KeyForm, key: int, start: int
 ) -> Records:

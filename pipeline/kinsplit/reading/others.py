@@ -96,15 +96,23 @@ class _Describer(NamedTuple):
         return PairList(what, table, [self._ids("--pair-columns", table, name) for name in names])
 
     def ids(self, listed: Sequence[Listed]) -> IdList | None:
-        if not (table := self._table([self.headers.shards[own] for own in listed])).rows:
+        shards, names = [self.headers.shards[own] for own in listed], [self.job.id, "id"]
+        # A list of one id without a header has no rows, and must not pass for an empty one.
+        for shard in shards:
+            if not any(matching(name, shard.schema.names) for name in names):
+                raise InputError(
+                    f"--forget: {shard.url} has no column {self.job.id!r}. Give the column of ids "
+                    "that name, in a first line if it is a plain list."
+                )
+        if not (table := self._table(shards)).rows:
             return None
-        name = self.job.id if matching(self.job.id, Named("", table).columns) else "id"
+        name = next(name for name in names if matching(name, Named("", table).columns))
         return IdList(table, self._ids("--forget", table, name))
 
     def _ids(self, flag: str, table: Table, name: str) -> Column:
         column = recipe.id_column(self._scope(table).stored(flag, METADATA, name))
         # Pandas writes the id 7 as 7.0 in a column with gaps.
-        return replace(column, is_key=pa.types.is_integer(self.corpus.recipe.id_type))
+        return replace(column, is_key=values.is_number(self.corpus.recipe.id_type))
 
     def vectors(self, what: str, listed: Sequence[Listed]) -> ReferenceVectors:
         if matrices := self.headers.reference_matrices.get(what):

@@ -27,7 +27,7 @@ def row_dtype(class_columns: int) -> np.dtype[Any]:
 class RowFiles(NamedTuple):
     prefix: str
     class_columns: int
-    #: `KEYED` records, and those of the other forms in which earlier runs have stored values.
+    #: `KEYED` records, and those of each `Alias`.
     keys: list[Parcel]
     aliases: list[Parcel]
     #: For each key, the rows that have a value.

@@ -18,7 +18,6 @@ from kinsplit.reading.clocks import Days, Doubts
 from kinsplit.reading.columns import Column
 from kinsplit.reading.corpus import Corpus
 from kinsplit.reading.frames import Frame, View
-from kinsplit.reading.keys import KeyForm
 from kinsplit.reading.recipe import Recipe
 from kinsplit.reading.row_files import RowFiles, row_dtype
 from kinsplit.reading.scope import WITHOUT_IDS
@@ -47,7 +46,7 @@ class _Scan(NamedTuple):
     time_format: str | None
     zone: str
     ids: Exchange
-    alias_forms: Sequence[KeyForm]
+    aliases: Sequence[keys.Alias]
     #: The reading of loose times. None takes the first that fits the block.
     reading: str | None = None
     #: The class columns with multi-hot lists. None takes those that look so in the block.
@@ -75,12 +74,12 @@ def read_rows(
     job: Job,
     corpus: Corpus,
     joined: Sequence[Sequence[str]],
-    alias_forms: Sequence[KeyForm] = (),
+    aliases: Sequence[keys.Alias] = (),
 ) -> Read:
     """Raises `InputError` on a missing or repeated id, or a time that is bad or ambiguous."""
     budget = stage.budget
     ids = Exchange(HASHED, budget.parts(corpus.rows * HASHED.itemsize), budget.fan_out)
-    scan = _Scan(corpus.recipe, job.time_format, job.time_zone, ids, alias_forms)
+    scan = _Scan(corpus.recipe, job.time_format, job.time_zone, ids, aliases)
     blocks = list(zip(corpus.blocks, joined, strict=True))
     scanned = stage.map("scan", _scan, [(*block, scan) for block in blocks])
     if not sum(own.kept_rows for own in scanned):
@@ -289,9 +288,11 @@ def _scan(task: Task, block: Block, joined: Sequence[str], scan: _Scan) -> _Scan
         keyed = keys.hashed(cells, key, recipe.key_form, number, block.start)
         parcels += exchange.put(task.url(f"key{number}"), keyed)
         keyed_rows.append(len(run_starts(keyed["position"])))
-        for form in scan.alias_forms:
-            keyed = keys.hashed(cells, key, form, number, block.start)
-            aliases += exchange.put(task.url(f"key{number}-{form}"), keyed)
+        for n, alias in enumerate(scan.aliases):
+            if alias.key == number:
+                part_cells, parts = [cells[i] for i in alias.order], [key[i] for i in alias.order]
+                keyed = keys.hashed(part_cells, parts, alias.form, alias.number, block.start)
+                aliases += exchange.put(task.url(f"alias{n}"), keyed)
 
     bucket = tags.bucket_of(hashes, scan.ids.buckets)
     sent = records(HASHED, position=block.positions, hash=hashes, bucket=bucket)

@@ -73,7 +73,8 @@ def opened(url: str, encoding: str) -> Iterator[Lines]:
         except UnicodeError as error:
             raise InputError(
                 f"{url} is not {encoding} text ({getattr(error, 'reason', error)}). Name its "
-                "encoding with --encoding: Windows often saves cp1252 or utf-16."
+                "encoding with --encoding, which holds for all text tables, or save it as UTF-8. "
+                "Windows often saves cp1252 or utf-16."
             ) from None
 
 

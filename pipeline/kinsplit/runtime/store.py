@@ -168,12 +168,12 @@ def files_under(url: str) -> list[File]:
 
 
 def folders_in(url: str) -> list[str]:
-    """The names of the folders directly in a folder, without links to others."""
+    """The names of the folders directly in a folder, and of links to folders."""
 
     def request(fs: Any, path: str) -> list[str]:
         if fs is LOCAL:
             with os.scandir(path) as entries:
-                return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+                return [entry.name for entry in entries if entry.is_dir()]
         names = (info["name"] for info in fs.ls(path, detail=True) if info["type"] == "directory")
         return [name.rstrip("/").rpartition("/")[2] for name in names if name.rstrip("/") != path]
 

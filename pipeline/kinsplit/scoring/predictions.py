@@ -167,6 +167,7 @@ def read(stages: Stages, flag: str, url: str, wanted: Wanted) -> Predictions:
     if len(lacking := np.flatnonzero(counts == 0)):
         example = quoted(frames.spell_row(table.span(0, 1), view, (), 0)[0])
         hint = f" Its own are such as {example}. Check --split." * (not len(index))
+        hint = hint or " If those images were deleted, continue the split and score the new one."
         raise InputError(
             f"{flag} {url} lacks {len(lacking):,} of the {len(hashes):,} {wanted.split} ids, such "
             f"as {spell(lacking[0])}.{hint}"

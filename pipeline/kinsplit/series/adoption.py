@@ -1,12 +1,13 @@
 """Beginning a series with the splits that its folder holds already."""
 
+import os
 from functools import partial
 from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 from kinsplit.answers import Run
 from kinsplit.errors import InputError
-from kinsplit.output.files import REPORT, SUCCESS
+from kinsplit.output.files import CLAIM, REPORT, SUCCESS
 from kinsplit.output.verify import read_success
 from kinsplit.reading.listing import natural_order
 from kinsplit.report import Report
@@ -24,9 +25,9 @@ class Adopted(NamedTuple):
 def _split(root: str, name: str) -> tuple[Run, Report] | None:
     """Raises `InputError` for a damaged split, since it may have been trained on."""
     output = f"{root}/{name}"
-    if not (store.stat(f"{output}/{SUCCESS}") and store.stat(f"{output}/history/state.json")):
+    has_own = any(store.stat(f"{output}/{name}") for name in (CLAIM, REPORT))
+    if not (has_own and store.stat(f"{output}/{SUCCESS}")) or read_success(output).command != "run":
         return None
-    read_success(output)
     if (report := siblings.finished(Report, REPORT, output)) is None:
         raise InputError(f"{output}/{REPORT} cannot be read. Restore it, or move that split away.")
     return log.as_run(name, report, store.modified(f"{output}/{SUCCESS}")), report
@@ -35,19 +36,23 @@ def _split(root: str, name: str) -> tuple[Run, Report] | None:
 def find(root: str) -> Adopted:
     names = sorted(siblings.candidates(store.folders_in(root)), key=lambda n: (natural_order(n), n))
     found = list(filter(None, store.in_threads(partial(_split, root), names)))
-    # Of two with one fingerprint, such as a split and its copy, the first by name stands for both.
+    # Of two with one fingerprint, the first by name stands for both, unless it is only a link.
+    found.sort(key=lambda split: os.path.islink(f"{root}/{split[0].name}"))
     splits = {run.fingerprint: (run, report) for run, report in found[::-1]}
-    rank = {run.fingerprint: number for number, (run, _) in enumerate(found[::-1])}
-    named = {run.name: run.fingerprint for run, _ in found}
+    # If only the log was lost, `latest.json` still knows which came last.
+    latest, places = log.announced(root), {name: place for place, name in enumerate(names)}
+    rank = {
+        f: (bool(latest and latest.fingerprint == f), places[run.name])
+        for f, (run, _) in splits.items()
+    }
     earlier: dict[str, set[str]] = {fingerprint: set() for fingerprint in splits}
     for fingerprint, (_, report) in splits.items():
         if chain := report.previous:
-            merged = (named.get(url.rpartition("/")[2], "") for url in chain.merged)
-            earlier[fingerprint] = {chain.fingerprint, *merged} & splits.keys() - {fingerprint}
+            earlier[fingerprint] = {chain.fingerprint, *chain.merged.values()} & splits.keys()
     order, ready, sorter = [], list[str](), TopologicalSorter(earlier)
     sorter.prepare()
     while sorter.is_active():
-        ready = sorted([*ready, *sorter.get_ready()], key=rank.__getitem__)
+        ready = sorted([*ready, *sorter.get_ready()], key=rank.__getitem__, reverse=True)
         order.append(first := ready.pop())
         sorter.done(first)
     ends = splits.keys() - set[str]().union(*earlier.values())

@@ -2,6 +2,7 @@
 
 from kinsplit.answers import History, PastRun, Run
 from kinsplit.errors import InputError
+from kinsplit.output import commit
 from kinsplit.output.files import LATEST
 from kinsplit.runtime import store
 from kinsplit.series import log
@@ -15,11 +16,14 @@ def _set_numbers(runs: list[Run], name: str) -> list[int | None]:
 
 
 def history(root: str) -> History:
-    if not (latest := log.current(root)):
-        raise InputError(f"{root} is not a series with a finished split. Start one with --series.")
     runs = log.runs(root)
-    if f"{root}/{runs[-1].name}" != latest.output:
+    if runs and commit.find(f"{root}/{runs[-1].name}") and not log.is_finished(root, runs[-1]):
+        # Its files are being put in place.
         runs.pop()
+    if not runs:
+        parent = root.rpartition("/")[0]
+        remedy = f"Name {parent}" if log.numbers(parent) else "A run with --series makes it one"
+        raise InputError(f"{root} is not a series with a finished split. {remedy}.")
     are_there = store.in_threads(lambda run: log.is_finished(root, run), runs)
     columns = (runs, _set_numbers(runs, "test"), _set_numbers(runs, "validation"), are_there)
     past = [

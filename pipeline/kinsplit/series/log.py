@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from kinsplit.answers import Run
 from kinsplit.errors import InputError
-from kinsplit.output.files import LATEST, SERIES_LOG, SUCCESS
+from kinsplit.output.files import LATEST, SERIES_LOG, SUCCESS, Success
 from kinsplit.report import FORMAT_VERSION, Latest, Report
 from kinsplit.runtime import store
 
@@ -80,7 +80,11 @@ def append(root: str, number: int, new: list[Run]) -> Run:
 
 
 def is_finished(root: str, run: Run) -> bool:
-    return store.stat(f"{root}/{run.name}/{SUCCESS}") is not None
+    """Whether its folder holds that very split."""
+    data = store.read_if_present(f"{root}/{run.name}/{SUCCESS}")
+    with suppress(ValidationError):
+        return Success.model_validate_json(data or b"").fingerprint == run.fingerprint
+    return False
 
 
 def current(root: str) -> Latest | None:

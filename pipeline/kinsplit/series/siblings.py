@@ -27,11 +27,13 @@ _AT_ONCE = 16
 
 class _Link(BaseModel):
     fingerprint: str
+    merged: dict[str, str] = {}
 
 
 class _Continuing(BaseModel):
     """As much of a report as says which split it continues."""
 
+    fingerprint: str
     previous: _Link | None = None
 
 
@@ -106,17 +108,21 @@ def check_alone(job: Job, claim: Claim, previous: Previous | None) -> None:
         if is_same_job and shards(other) != shards(claim):
             raise SettingsError(
                 f"{url} is a split of this job on other shards. A fresh draw would test on rows "
-                f"that it trains on. Pass --series {folder} to continue the splits in that "
-                f"folder, --previous {url} to continue that one, or --independent to draw afresh."
+                f"that it trains on. Pass --series {folder} to continue all the splits in that "
+                f"folder, --previous {url} if no other has been trained on, or --independent to "
+                "draw afresh."
             )
 
 
 def _check_not_continued(job: Job, previous: Previous, output: str, names: Sequence[str]) -> None:
+    taken = {split.report.fingerprint: split.output for split in previous.splits}
     for url, report in _beside(output, names, partial(finished, _Continuing, REPORT)):
-        is_next = report.previous and report.previous.fingerprint == previous.report.fingerprint
-        if is_next and url not in (job.output, *job.earlier_outputs):
+        if not report.previous or report.fingerprint in taken or url == job.output:
+            continue
+        continued = {report.previous.fingerprint, *report.previous.merged.values()}
+        for fingerprint in sorted(continued & taken.keys()):
             raise SettingsError(
-                f"{url} has continued {previous.output} already, and this run would not know what "
-                f"has trained since. Pass --series {url.rpartition('/')[0]} in place of "
+                f"{url} has continued {taken[fingerprint]} already, and this run would not know "
+                f"what has trained since. Pass --series {url.rpartition('/')[0]} in place of "
                 "--previous, or name the latest split, or pass --independent to fork the chain."
             )

@@ -114,7 +114,11 @@ class Join(NamedTuple):
         """The rows with the view's columns after them, whose fields end the schema."""
         manifest = self.rows.table()
         if not self.view.columns:
-            yield manifest
+            yield (
+                manifest
+                if self.starts is not None
+                else manifest.filter(self.positions(manifest) >= 0)
+            )
         elif self.starts is not None:
             yield from (table for table, _ in self._extended(manifest, schema))
         elif found := list(self._extended(manifest, schema)):

@@ -10,7 +10,8 @@ _EXCLUDED = {
     "filtered": "it does not pass --where",
     "bad_embedding": "its vector is missing, zero or not finite",
     "reference": "it, or a row of its group, matches a reference",
-    "bridge": "it is tied to a row of an earlier split, so it would leak if it were held out",
+    "bridge": "it is tied to a row of an earlier split, or may pair with a deleted one, so it "
+    "could leak if it were held out",
     "train_only": "it may only train, and its group is held out",
     "near_held_out": "it is tied to a held-out row, and cannot be in that row's set",
     "undated": "it has no time",

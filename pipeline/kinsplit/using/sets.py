@@ -10,12 +10,12 @@ from kinsplit.reading import parquet
 from kinsplit.requests import Opening
 from kinsplit.using import joins
 from kinsplit.using.finished import Finished
-from kinsplit.using.source import Found, Source
+from kinsplit.using.source import Found, Source, may_have_changed
 from kinsplit.using.stages import Stages
 
 
 class Sets:
-    """The corpus is opened only if columns are wanted."""
+    """The corpus is opened for columns, or if it has changed and was named or `needs_shards`."""
 
     def __init__(
         self,
@@ -23,12 +23,20 @@ class Sets:
         settings: Opening,
         stages: Stages,
         wanted: Sequence[tuple[str, str]],
+        *,
+        needs_shards: bool = False,
     ) -> None:
         self._finished, self._found = finished, dict[str, Found]()
         self.schema = parquet.read_footer(finished.under("manifest/test")[0].url).schema
-        self._source = Source(finished, settings, stages, wanted) if wanted else None
+        is_asked = needs_shards or settings.metadata
+        is_read = wanted or (is_asked and may_have_changed(finished, settings))
+        self._source = Source(finished, settings, stages, wanted) if is_read else None
         if self._source:
             self.schema = self._source.schema(self.schema)
+
+    @property
+    def reads_corpus(self) -> bool:
+        return self._source is not None
 
     def find(self, name: str) -> Found:
         if name not in SPLITS:

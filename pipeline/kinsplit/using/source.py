@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from kinsplit.arrays import Ints
-from kinsplit.errors import InputError, SettingsError
+from kinsplit.errors import DeniedError, InputError, RetryError, SettingsError
 from kinsplit.events import tell
 from kinsplit.incremental.ledger import Kept
 from kinsplit.job import Job
@@ -80,6 +80,49 @@ class Found(NamedTuple):
     has_moved: bool = False
 
 
+def _reader(
+    finished: Finished,
+    settings: Opening,
+    wanted: Sequence[tuple[str, str]] = (),
+    embeddings: Sequence[str] | None = None,
+) -> Reader:
+    names = [n for n, field in Job.names().items() if Job.describe(field)["changes_answer"]]
+    job = Job(**finished.stated(*names), output=finished.url)
+    if embeddings is not None and not job.has_vectors:
+        raise SettingsError(f"--pca needs vectors, and {finished.url} was split without any.")
+    own = {n: getattr(job, n) for n in (*_COLUMNS, *_VECTORS * (embeddings is not None))}
+    moved = {"metadata": settings.metadata, "embeddings": embeddings}
+    own |= {name: tuple(map(absolute, urls)) for name, urls in moved.items() if urls}
+    # A published corpus may lack its labels, but `--missing` may still name their column.
+    optional = tuple(columns.mentioned(job))
+    return Reader.model_construct(
+        **own, output=job.output, exact_keys=True, wanted=tuple(wanted), optional=optional
+    )
+
+
+def _is_as_split(finished: Finished, listing: Listing) -> bool:
+    """Whether every table that the split read is still there, in the version that it had."""
+
+    def tables(listing: Listing) -> set[object]:
+        return {shard for table in (listing.metadata, *listing.joins) for shard in table}
+
+    claim = siblings.finished(Claim, CLAIM, finished.url)
+    is_versioned = claim and not claim.listing.unversioned
+    return bool(claim and is_versioned and tables(claim.listing) <= tables(listing))
+
+
+def may_have_changed(finished: Finished, settings: Opening) -> bool:
+    """By its listing alone. A split is often published without its corpus, which is no error."""
+    try:
+        return not _is_as_split(finished, list_corpus(_reader(finished, settings))[0])
+    except (InputError, DeniedError, RetryError) as error:
+        if settings.metadata:
+            raise
+        message = f"The rows are given as they were split, since the corpus is not at hand: {error}"
+        tell("no_corpus", message, logging.WARNING)
+        return False
+
+
 class Source:
     """`wanted` has each column's flag and name."""
 
@@ -94,21 +137,11 @@ class Source:
         """Vectors are read if `embeddings` is given: from there, or else from where they were."""
         self._stages = stages
         self._finished, self._names = finished, [name for _, name in wanted]
-        names = [n for n, field in Job.names().items() if Job.describe(field)["changes_answer"]]
-        job = Job(**finished.stated(*names), output=finished.url)
-        if embeddings is not None and not job.has_vectors:
-            raise SettingsError(f"--pca needs vectors, and {finished.url} was split without any.")
-        own = {n: getattr(job, n) for n in (*_COLUMNS, *_VECTORS * (embeddings is not None))}
-        moved = {"metadata": settings.metadata, "embeddings": embeddings}
-        own |= {name: tuple(map(absolute, urls)) for name, urls in moved.items() if urls}
-        # A published corpus may lack its labels, but `--missing` may still name their column.
-        optional = tuple(columns.mentioned(job))
-        job = Reader.model_construct(
-            **own, output=job.output, exact_keys=True, wanted=tuple(wanted), optional=optional
-        )
+        job = _reader(finished, settings, wanted, embeddings)
         headers = read_whole(stages, read_headers(job, list_corpus(job)[0]))
         self.corpus = corpus = describe(job, headers, Tuning())
-        self._starts, self._listing = self._placed(corpus, headers), headers.listing
+        self._starts = self._placed(corpus, headers)
+        self._is_as_split = _is_as_split(finished, headers.listing)
         joins: list[Joined] = []
         for url in job.join:
             joins.append(sides.join(stages.new("join"), corpus, f"--join {url}", joins))
@@ -121,7 +154,7 @@ class Source:
         self._parts = list(map(Part, corpus.blocks, joined, blocks or [None] * len(joined)))
         self.columns = [corpus.recipe.more[name] for name in self._names]
         was, now = finished.state.typings, corpus.recipe.typings
-        changed = [name for name in now if was[name] != now[name]]
+        changed = [name for name in now if _plain(was[name]) != _plain(now[name])]
         if changed and any(isinstance(own, Derived) for own in self.columns):
             raise InputError(
                 f"--derive {changed[0]} got {was[changed[0]]} when the corpus was split, and now "
@@ -189,17 +222,6 @@ class Source:
         recipe = self.corpus.recipe
         return Join(rows, parts, starts, recipe.id, View(self.columns, recipe.where))
 
-    @cached_property
-    def _is_as_split(self) -> bool:
-        """Whether every table that the split read is still there, in the version that it had."""
-
-        def tables(listing: Listing) -> set[object]:
-            return {shard for table in (listing.metadata, *listing.joins) for shard in table}
-
-        claim = siblings.finished(Claim, CLAIM, self._finished.url)
-        is_versioned = claim and not claim.listing.unversioned
-        return bool(claim and is_versioned and tables(claim.listing) <= tables(self._listing))
-
     def _in_place(self, file: Kept) -> Join | None:
         """For a file's rows where they were, unless one of their shards is gone or cut."""
         if is_hidden(file):
@@ -238,6 +260,11 @@ class Source:
         recipe, rows = self.corpus.recipe, self._finished.report.inputs.rows
         stage = self._stages.new("index")
         return relocating.index_ids(stage, self._parts, recipe.id, recipe.where, rows)
+
+
+def _plain(types: str) -> str:
+    """Writers differ in the size of their offsets, which no expression sees."""
+    return types.replace("large_", "")
 
 
 def _gone_rows(task: Task, join: Join | None) -> int | None:

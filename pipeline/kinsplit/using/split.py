@@ -48,7 +48,7 @@ class Split:
         with self._finished.reached():
             sets, made = self._sets(name, columns)
             urls = [file.url for file in self._finished.under(f"manifest/{name}")]
-            if columns:
+            if sets.reads_corpus:
                 stage, urls = made.new("set"), []
                 for table in sets.batches(name):
                     urls.append(stage.url(f"{len(urls)}.parquet"))
@@ -81,7 +81,7 @@ class Split:
         atexit.register(_remove, made.folder, self._settings.storage_option)
         sets = Sets(self._finished, self._settings, made, [("columns", n) for n in names])
         gone = sets.find(name).gone_rows
-        self.gone_rows |= {name: gone} if names else {}
+        self.gone_rows |= {name: gone} if sets.reads_corpus else {}
         return sets, made
 
     def cv(self, ids: Iterable[Any]) -> list[tuple[Ints, Ints]]:

@@ -51,7 +51,7 @@ def stats(finished: Finished, settings: Fitting, client: Client | None) -> Stati
     with finished.reached(), connected as own, stages.passing(settings.work, own) as made:
         stage, source, gone_rows = made.new("stats"), None, 0
         joins = alone(flatten(finished.under(f"manifest/{name}") for name in sets))
-        if settings.columns or settings.pca:
+        if settings.columns or settings.pca or settings.metadata:
             wanted = [("--columns", name) for name in settings.columns]
             embeddings = settings.embeddings if settings.pca else None
             source = Source(finished, settings, made, wanted, embeddings)
