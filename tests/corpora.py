@@ -12,7 +12,13 @@ from kinsplit.tuning import Tuning
 
 #: Budgets that force many blocks, buckets, relays and rounds on a few thousand rows.
 TINY = Tuning(
-    block_rows=400, task_bytes=16_000, fan_out=3, exact_rows=0, cell_rows=24, flat_cells=4
+    block_rows=400,
+    task_bytes=16_000,
+    fan_out=3,
+    exact_rows=0,
+    cell_rows=24,
+    flat_cells=4,
+    code_file_rows=250,
 )
 DAY = np.timedelta64(1, "D")
 START = np.datetime64("2024-01-01T00:00:00", "us")

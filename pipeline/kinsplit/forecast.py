@@ -378,8 +378,9 @@ class Forecast:
         self._by_hash("publish/check-groups", self.corpus.rows)
         self._by_block("publish/links", links)
         coded = self.job.has_vectors
+        code_files = coded * -(-self._block_rows // self.tuning.code_file_rows)
         self._on_blocks(
-            "publish/remember", 1 + bool(keyed) + coded, 6 + coded, (0.3 + coded) * 1e-6
+            "publish/remember", 1 + bool(keyed) + code_files, 6 + code_files, (0.3 + coded) * 1e-6
         )
         if keyed:
             self._by_hash("publish/values", keyed)

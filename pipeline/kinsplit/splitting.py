@@ -123,7 +123,7 @@ def _publish_more(
         planned.previous,
     )
     arguments: tuple[Any, ...] = (job, corpus, planned.claim.listing, sealed, gathered.chain)
-    arguments += (published.hidden_rows,)
+    arguments += (published.hidden_rows, planned.tuning.code_file_rows)
     remembered = runner.run("publish", (token, "history"), remember, *arguments)
     files, private = remembered.files, remembered.private
     sections: dict[str, Any] = {

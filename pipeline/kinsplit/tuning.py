@@ -27,6 +27,8 @@ class Tuning:
     pool_groups: int = 2_000
     #: Held-out rows that `--seal sample` compares with the corpus.
     seal_sample_rows: int = 20_000
+    #: Rows of a block whose codes the history keeps in one file.
+    code_file_rows: int = 2**16
     #: Comparisons with deleted rows' codes that are made ahead, once a drawn row is a suspect.
     screen_comparisons: int = 10**10
     #: `calibrate` compares all rows of a corpus up to this size, and else a sample of this size.

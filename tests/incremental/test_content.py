@@ -15,7 +15,7 @@ from kinsplit.tuning import Tuning
 from tests import corpora, reference
 
 SIZES = {"test_size": 100, "validation_size": 0}
-BLOCKS = Tuning(block_rows=300)
+BLOCKS = Tuning(block_rows=300, code_file_rows=130)
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def lookalikes(folder, keep=slice(None), dtype=np.float32):
 @pytest.mark.parametrize("has_vault", [False, True])
 def test_deleting_or_rounding_retires_no_row_that_was_sealed(split, tmp_path, has_vault):
     settings = SIZES | ({"label": "label", "vault": tmp_path / "vault"} if has_vault else {})
-    result = first = split(lookalikes(tmp_path / "all"), **settings)
+    result = first = split(lookalikes(tmp_path / "all"), BLOCKS, **settings)
     keep = first.rows("test") | (np.arange(400) % 10 == 0)
     for dtype in (np.float32, np.float16):
         corpus = lookalikes(tmp_path / dtype.__name__, keep, dtype)

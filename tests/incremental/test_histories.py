@@ -12,7 +12,7 @@ from tests.incremental.chains import HELD, Chain, World
 
 pytestmark = pytest.mark.slow
 #: Several blocks and a poor search, so that the seal and the reuse of old work both matter.
-ROUGH = Tuning(block_rows=250, exact_rows=0, cell_rows=12, most_cells_per_row=1)
+ROUGH = Tuning(block_rows=250, exact_rows=0, cell_rows=12, most_cells_per_row=1, code_file_rows=100)
 
 
 def held_rows(chain):

@@ -57,6 +57,13 @@ class BlockCodes(NamedTuple):
     width: int
     codes: list[Parcel]
     forgotten: list[Parcel]
+    #: The number of its first file, and the rows that each covers.
+    first_file: int
+    file_rows: int
+
+
+def files_per_block(block_rows: int, file_rows: int) -> int:
+    return -(-block_rows // file_rows)
 
 
 def coder_number(file: Written) -> int:
@@ -65,7 +72,6 @@ def coder_number(file: Written) -> int:
 
 
 def code_files(split: Previous) -> list[CodeFile]:
-    """One for each of its files of rows, or none."""
     files = split.under(ledger.CODES)
     return [CodeFile(file, coder_number(split.under(ledger.CODER)[0].file)) for file in files]
 
@@ -158,26 +164,9 @@ def _copy_coder(task: Task, file: Kept) -> str:
     return task.url("coder")
 
 
-def _load(task: Task, block: BlockCodes, rows: Mask) -> Codes:
-    """As much of these rows' codes as the history keeps."""
-    length, start, filled = min(block.fit.code_length, kept_length(block.width)), 0, 0
-    result = np.empty((int(rows.sum()), length), np.int8)
-    for part in exchange.stream(task, block.codes, np.dtype([block.fit.field])):
-        chosen = part["code"][rows[start : start + len(part)], :length]
-        result[filled : filled + len(chosen)] = chosen
-        start, filled = start + len(part), filled + len(chosen)
-    return result
-
-
 def write_block(
-    task: Task,
-    path: str,
-    output: str,
-    block: BlockCodes,
-    entries: Records,
-    is_bad: Mask,
-    is_hidden: Mask,
-) -> tuple[Staged, list[Parcel]]:
+    task: Task, output: str, block: BlockCodes, entries: Records, is_bad: Mask, is_hidden: Mask
+) -> tuple[list[Staged], list[Parcel]]:
     """Stage the codes of a block's training rows, and note in its entries which have one.
 
     A hidden row that trained in an earlier run would show its place here, so its code is returned
@@ -188,11 +177,18 @@ def write_block(
     entries["digest"][is_forgotten], entries["signature"][is_forgotten] = NO_DIGEST, 0
     is_coded = (entries["used"] == TRAIN) & ~is_forgotten & ~is_bad
     entries["memory"][is_coded], entries["has_code"] = Memory.CODED, is_coded & ~is_hidden
-    codes, is_aside = _load(task, block, is_coded), is_hidden[is_coded]
-    rows = entries.compress(is_coded & is_hidden)
-    aside = _as_deleted(deleted_dtype(block.width), rows, codes[is_aside], block.coder)
-    table = pa.table({"code": _as_column(codes[~is_aside] if len(aside) else codes)})
-    return manifest.write_parquet(task, output, path, table), exchange.put(task.url("codes"), aside)
+    files, aside, dtype = [], [], deleted_dtype(block.width)
+    for number, batch in enumerate(exchange.batches(block.codes, block.file_rows)):
+        codes = exchange.load(batch, np.dtype([block.fit.field]))["code"]
+        codes = codes[:, : kept_length(block.width)]
+        rows = slice(number * block.file_rows, (number + 1) * block.file_rows)
+        table = pa.table({"code": _as_column(codes[entries["has_code"][rows]])})
+        path = f"{ledger.CODES}part-{block.first_file + number:05}.parquet"
+        files.append(manifest.write_parquet(task, output, path, table))
+        hidden = is_coded[rows] & is_hidden[rows]
+        deleted = _as_deleted(dtype, entries[rows].compress(hidden), codes[hidden], block.coder)
+        aside += exchange.put(task.url(f"codes{number}"), deleted)
+    return files, aside
 
 
 def count_unseen(entries: Records) -> int:

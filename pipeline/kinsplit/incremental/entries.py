@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.arrays import Mask, Records, first_equal
+from kinsplit.arrays import Mask, Records, first_equal, run_heads
 from kinsplit.groups.past import ABSENT, NO_FOLD, Place
 from kinsplit.incremental import ledger
+from kinsplit.incremental.codes import files_per_block
 from kinsplit.incremental.ledger import ALONE, ENTRY, NO_DIGEST, Kept
 from kinsplit.incremental.previous import Previous
 from kinsplit.runtime.exchange import Exchange, Spill
@@ -20,9 +21,10 @@ _BLANK |= {"digest": NO_DIGEST}
 
 class EntryFile(NamedTuple):
     file: Kept
-    #: The position of its first row, and the number of its file of codes.
+    #: The position of its first row, the number of its first file of codes, and the rows of each.
     start: int = 0
     code_file: int = 0
+    code_file_rows: int = 1
     is_merged: bool = False
 
 
@@ -38,9 +40,10 @@ def files(previous: Previous) -> list[EntryFile]:
     found, code_files = [], 0
     for split in previous.splits:
         is_merged = split is not previous
+        block_rows, file_rows = split.state.block_rows, split.state.code_file_rows
         for number, file in enumerate(split.under(ledger.ROWS)):
-            start = number * split.state.block_rows
-            found.append(EntryFile(file, start, code_files + number, is_merged))
+            first = code_files + number * files_per_block(block_rows, file_rows)
+            found.append(EntryFile(file, number * block_rows, first, file_rows, is_merged))
         hidden = split.private or split.under(ledger.HIDDEN_ROWS)
         unplaced = [*split.under(ledger.ABSENT_ROWS), *hidden]
         found += [EntryFile(file, is_merged=is_merged) for file in unplaced]
@@ -52,7 +55,10 @@ def send_by_id(task: Task, source: EntryFile, to: Exchange) -> list[Spill]:
     entries = ledger.entries_in(table := source.file.table())
     has_gaps = "position" in table.column_names
     entries["position"] = table["position"] if has_gaps else source.start + np.arange(len(entries))
-    entries["code_file"], entries["code_row"] = source.code_file, np.cumsum(entries["has_code"]) - 1
+    coded = np.flatnonzero(entries["has_code"])
+    numbers = (entries["position"][coded] - source.start) // source.code_file_rows
+    entries["code_file"][coded] = source.code_file + numbers
+    entries["code_row"][coded] = np.arange(len(coded)) - run_heads(numbers)
     for name, value in _BLANK.items() if source.is_merged else ():
         entries[name] = value
     entries["bucket"] = entries["hash"][:, 0] % to.buckets

@@ -23,7 +23,7 @@ ROWS, ABSENT_ROWS, VALUES = "history/rows/", "history/absent/", "history/values/
 HIDDEN_ROWS = "history/hidden/"
 #: The vault's copy of those. It alone has their signatures, which would match an id to its vector.
 IN_VAULT = "_history"
-#: For each file of `ROWS`, the codes of its rows that have one. `CODER` made them.
+#: For each `code_file_rows` of each block, the codes of the rows that have one, by `CODER`.
 CODES = "history/codes/"
 #: The codes of vectors that are gone, and those of their coders that `CODER` is not.
 DELETED, OLD_CODERS = "history/deleted/", "history/coders/"
@@ -120,6 +120,8 @@ class State(BaseModel):
     key_forms: list[KeyForm] = ["cell"]
     #: For each key that was renamed, the other names under which its values were hashed.
     former_keys: dict[str, list[str]] = {}
+    #: The rows of a block that one file of `CODES` covers. Format 1 has no such file.
+    code_file_rows: int = 2**16
 
 
 class Kept(NamedTuple):

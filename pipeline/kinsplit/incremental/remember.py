@@ -101,6 +101,7 @@ def remember(
     sealed: Sealed,
     chain: Chain,
     hidden_rows: int,
+    code_file_rows: int,
 ) -> Remembered:
     previous, search, picks = chain.previous, chain.search, sealed.assignment.picks
     old_values = previous.in_all(ledger.VALUES) if previous else []
@@ -116,7 +117,9 @@ def remember(
         if not search:
             return None
         forgotten = chain.forgotten[number] if chain.forgotten else []
-        return codes.BlockCodes(search.fit, coder, corpus.width, search.codes[number], forgotten)
+        layout = (number * codes.files_per_block(corpus.block_rows, code_file_rows), code_file_rows)
+        parcels = (search.codes[number], forgotten)
+        return codes.BlockCodes(search.fit, coder, corpus.width, *parcels, *layout)
 
     jobs = [
         (
@@ -176,6 +179,7 @@ def remember(
         shards=id_shards(job, listing, previous),
         typings=corpus.recipe.typings,
         key_forms=sorted({corpus.recipe.key_form, *(previous.key_forms if previous else ())}),
+        code_file_rows=code_file_rows,
         former_keys=key_names.former_names(job, previous),
     )
     files.append(stage.one("state", _write_state, state, job.output))
@@ -254,9 +258,9 @@ def _write_rows(
     files, hidden_codes = list[Staged](), list[Parcel]()
     part = f"part-{tied.block.number:05}.parquet"
     if block_codes:
-        arguments = (block_codes, entries, rows.bad, is_hidden)
-        file, hidden_codes = codes.write_block(task, ledger.CODES + part, output, *arguments)
-        files.append(file)
+        files, hidden_codes = codes.write_block(
+            task, output, block_codes, entries, rows.bad, is_hidden
+        )
     unseen_rows = codes.count_unseen(entries.compress(~is_hidden))
     table, hidden_spills = ledger.of_entries(entries), []
     if hidden_by_id:
