@@ -191,9 +191,10 @@ def write_block(
     return files, aside
 
 
-def count_unseen(entries: Records) -> int:
+def are_unseen(entries: Records) -> Mask:
     """The ids that have trained and have no code."""
-    return int(np.sum((entries["used"] == TRAIN) & (entries["memory"] != Memory.CODED.value)))
+    result: Mask = (entries["used"] == TRAIN) & (entries["memory"] != Memory.CODED.value)
+    return result
 
 
 def write_deleted(stage: Stage, output: str, deleted: Deleted, width: int) -> list[Staged]:

@@ -261,7 +261,7 @@ def _write_rows(
         files, hidden_codes = codes.write_block(
             task, output, block_codes, entries, rows.bad, is_hidden
         )
-    unseen_rows = codes.count_unseen(entries.compress(~is_hidden))
+    unseen_rows = int(np.sum(codes.are_unseen(entries) & ~is_hidden))
     table, hidden_spills = ledger.of_entries(entries), []
     if hidden_by_id:
         table = table.append_column("position", [tied.block.positions]).filter(~is_hidden)
@@ -302,7 +302,7 @@ def _write_by_hash(
         _, private = manifest.set_aside(task, f"{ledger.IN_VAULT}/{name}", *whole)
         entries["signature"], entries["clear"] = 0, False
     file = manifest.write_parquet(task, output, folder + name, ledger.of_entries(entries))
-    return file, private, codes.count_unseen(entries)
+    return file, private, int(codes.are_unseen(entries).sum())
 
 
 def _write_values(task: Task, number: int, parcels: Sequence[Parcel], output: str) -> list[Staged]:
