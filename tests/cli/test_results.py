@@ -32,6 +32,7 @@ def test_success_and_the_same_job_again(call, flags, tmp_path):
     shared = {
         own: report[own] for own in ("output", "fingerprint", "sizes", "guarantee", "warnings")
     }
+    shared |= {"latest": None, "unchanged": False}
     assert result == shared | {"status": "succeeded", "exit_code": 0, "error": None}
     assert [events[0]["event"], events[-1]["event"]] == ["plan", "done"]
     assert {own["stage"] for own in events if own["event"] == "stage"} == report["timings"].keys()

@@ -70,6 +70,7 @@ def test_the_few_new_images_among_reuploads_are_found(follow, tuning, width):
     assert "suspect_rows" in last.warnings
 
 
+@pytest.mark.slow
 def test_a_replaced_vector_is_remembered_too(split, follow, tmp_path):
     first = follow(range(400))
     trained = np.flatnonzero(first.rows("train"))[:20]
@@ -105,6 +106,7 @@ def test_deleting_or_rounding_retires_no_row_that_was_sealed(split, tmp_path, ha
         assert not history(result, "hidden")["signature"].to_numpy().any()
 
 
+@pytest.mark.slow
 def test_a_lower_threshold_compares_the_held_out_rows_again(split, tmp_path):
     first = split(lookalikes(tmp_path / "all"), **SIZES)
     keep = (np.arange(400) < 200) | first.rows("test")
@@ -149,6 +151,7 @@ def test_a_sampled_seal_says_when_it_skips_the_deleted_rows(follow, monkeypatch)
     assert "too many to compare with" in statement
 
 
+@pytest.mark.slow
 def test_forgotten_ids_lose_their_codes_for_good(follow, tmp_path):
     first = follow(range(600))
     trained = sorted(images(first, "train"))

@@ -82,6 +82,7 @@ def test_a_folder_that_cannot_become_a_series_says_why(weekly, root):
         weekly()
 
 
+@pytest.mark.slow
 def test_the_codes_of_every_branch_count(weekly, root, client, tmp_path):
     draws = [weekly(week, f"w{week}", series=None, independent=True, seed=week) for week in (1, 3)]
     trained = set().union(*(ids(draw.output, "train") for draw in draws))
@@ -100,6 +101,7 @@ def test_one_split_of_the_same_shards_is_taken_in_as_it_is(weekly, root):
     assert kinsplit.open(root).report == first.report
 
 
+@pytest.mark.slow
 def test_a_linked_split_counts_and_a_damaged_one_is_not_passed_over(weekly, root, tmp_path):
     store_weeks(tmp_path, 8)
     root.mkdir()

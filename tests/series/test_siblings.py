@@ -34,6 +34,7 @@ def test_a_fresh_draw_beside_a_split_of_other_shards(alone, root, tmp_path, monk
     assert alone(name="w2", dry_run=True).report.inputs.rows == 250
 
 
+@pytest.mark.slow
 def test_a_split_is_continued_once(alone, root, tmp_path):
     alone(1, "w1")
     second = alone(2, "w2", previous=root / "w1")
