@@ -72,8 +72,10 @@ def coder_number(file: Written) -> int:
 
 
 def code_files(split: Previous) -> list[CodeFile]:
-    files = split.under(ledger.CODES)
-    return [CodeFile(file, coder_number(split.under(ledger.CODER)[0].file)) for file in files]
+    if not (files := split.under(ledger.CODES)):
+        return []
+    coder = coder_number(split.under(ledger.CODER)[0].file)
+    return [CodeFile(file, coder) for file in files]
 
 
 def lost_by(entries: Records, is_same: Mask) -> Records:
