@@ -110,3 +110,11 @@ def test_a_linked_split_counts_and_a_damaged_one_is_not_passed_over(weekly, root
     shutil.rmtree(tmp_path / "week-8/history")
     with pytest.raises(InputError, match=r"state\.json is missing"):
         weekly(**SIZES)
+
+
+def test_a_merge_shows_no_labels_that_a_branch_hides(weekly, tmp_path):
+    labelled = {"label": "odd", "derive": "odd=hash(image) % 2"}
+    weekly(1, "w1", series=None, vault=tmp_path / "vault", **labelled)
+    weekly(2, "w2", series=None, independent=True, **labelled)
+    with pytest.raises(SettingsError, match="w1 hides its test labels"):
+        weekly(3, **labelled)

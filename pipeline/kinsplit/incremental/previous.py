@@ -126,10 +126,11 @@ def check_continues(job: Job, corpus: Corpus, listing: Listing, previous: Previo
     if state.is_timed != bool(job.time):
         how = "with" if state.is_timed else "without"
         raise SettingsError(f"{was} was made {how} --time. Do the same, {_START_ANEW}.")
-    if previous.report.settings["vault"] and not job.vault and "test" in job.held_out_sets:
-        raise SettingsError(
-            f"{was} hides its test labels, and this run would show them. Pass --vault."
-        )
+    for split in previous.splits:
+        if split.report.settings["vault"] and not job.vault and "test" in job.held_out_sets:
+            raise SettingsError(
+                f"{split.output} hides its test labels, and this run would show them. Pass --vault."
+            )
     for name in _SETS:
         _check_set(job, name, state, was)
 
