@@ -54,7 +54,7 @@ def nearest(points: Array, labels: Array, x: Array) -> Array:
 
 
 def centroid(points: Array, labels: Array, x: Array) -> Array:
-    means = np.array([points[labels == own].mean(axis=0) for own in range(CLASSES)])
+    means = np.array([points[labels == label].mean(axis=0) for label in range(CLASSES)])
     return nearest(means, np.arange(CLASSES), x)
 
 
@@ -79,11 +79,11 @@ def splits(
         "kinsplit, video key": {"group_by": "video"},
         "kinsplit, pixels alone": {"embeddings": vectors, "threshold": THRESHOLD},
     }
-    for number, (name, own) in enumerate(ties.items()):
+    for number, (name, settings) in enumerate(ties.items()):
         output = folder / f"split-{number}"
         sizes = {"test_size": 0.2, "validation_size": 0, "test_budget": len(MODELS)}
         job = kinsplit.Job(
-            metadata=metadata, label="label", seed=seed, output=output, **own, **sizes
+            metadata=metadata, label="label", seed=seed, output=output, **settings, **sizes
         )
         kinsplit.run(job, client)
         sets = (kinsplit.open(output).dataset(part).to_table(["id"]) for part in ("train", "test"))
@@ -100,19 +100,28 @@ def experiment(seeds: int, client: Client) -> dict[tuple[str, str], dict[str, Ar
         with tempfile.TemporaryDirectory() as folder:
             for split, train, test, output in splits(frames, seed, Path(folder), client):
                 for model, predict in MODELS.items():
-                    fitted, own = (frames.pixels[train], frames.label[train]), found[model, split]
+                    fitted, results = (
+                        (frames.pixels[train], frames.label[train]),
+                        found[model, split],
+                    )
                     predicted = predict(*fitted, frames.pixels[test])
-                    own["score"].append(score := np.mean(predicted == frames.label[test]))
-                    own["truth"].append(truth := np.mean(predict(*fitted, new.pixels) == new.label))
-                    own["binomial"].append(np.sqrt(score * (1 - score) / len(test)))
-                    own["whole"].append(1 - np.isin(frames.video[test], frames.video[train]).mean())
+                    results["score"].append(score := np.mean(predicted == frames.label[test]))
+                    results["truth"].append(
+                        truth := np.mean(predict(*fitted, new.pixels) == new.label)
+                    )
+                    results["binomial"].append(np.sqrt(score * (1 - score) / len(test)))
+                    results["whole"].append(
+                        1 - np.isin(frames.video[test], frames.video[train]).mean()
+                    )
                     if output:
                         path = Path(folder, "predictions.parquet")
                         pq.write_table(pa.table({"id": test, "prediction": predicted}), path)
                         scored = kinsplit.score(output, path, split="test")
-                        own["by group"].append(scored.standard_error)
-                        own["covered"].append(scored.interval[0] <= truth <= scored.interval[1])
-    return {key: {name: np.array(v) for name, v in own.items()} for key, own in found.items()}
+                        results["by group"].append(scored.standard_error)
+                        results["covered"].append(scored.interval[0] <= truth <= scored.interval[1])
+    return {
+        key: {name: np.array(v) for name, v in results.items()} for key, results in found.items()
+    }
 
 
 def main() -> None:
@@ -121,10 +130,10 @@ def main() -> None:
         found = experiment(int(sys.argv[1]) if sys.argv[1:] else 20, client)
     names = ("score", "truth", "error", "spread", "by group", "binomial", "covered", "whole")
     print(f"{'':42}" + "".join(f"{name:>9}" for name in names))
-    for (model, split), own in sorted(found.items(), key=lambda item: item[0][0], reverse=True):
-        own["error"] = own["score"] - own["truth"]
-        own["spread"] = own["error"].std()
-        figures = (f"{own[name].mean():9.3f}" if name in own else " " * 9 for name in names)
+    for (model, split), results in sorted(found.items(), key=lambda item: item[0][0], reverse=True):
+        results["error"] = results["score"] - results["truth"]
+        results["spread"] = results["error"].std()
+        figures = (f"{results[name].mean():9.3f}" if name in results else " " * 9 for name in names)
         print(f"{model:19}{split:23}" + "".join(figures))
 
 

@@ -10,10 +10,10 @@ import dask
 import pytest
 
 from kinsplit import Job
-from kinsplit.runtime.cluster import PROFILER, local_client
-from kinsplit.runtime.tasks import Budget, Stage
-from kinsplit.scheduling import run_job
-from kinsplit.tuning import Tuning
+from kinsplit.config.tuning import Tuning
+from kinsplit.engine.cluster import PROFILER, local_client
+from kinsplit.engine.executor import Budget, Executor
+from kinsplit.pipelines.series_runs import run_job
 from tests import servers
 from tests.reference import Result
 from tests.steps import Steps
@@ -32,8 +32,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def client():
     """One cluster of two worker processes for the whole run."""
-    with local_client(workers=2) as own:
-        yield own
+    with local_client(workers=2) as started:
+        yield started
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def stage(client, tmp_path):
 
     def make(task_bytes=2**24, fan_out=256):
         folder = str(tmp_path / f"stage{next(numbers)}")
-        return Stage("test", folder, client, Budget(task_bytes, 2, fan_out))
+        return Executor("test", folder, client, Budget(task_bytes, 2, fan_out))
 
     return make
 
@@ -54,6 +54,8 @@ def split(client, tmp_path):
     numbers = itertools.count()
 
     def run(corpus, tuning=None, **settings):
+        if not settings.keys() & {"series", "output", "previous"}:
+            settings["independent"] = True
         if "series" not in settings:
             settings.setdefault("output", tmp_path / f"split{next(numbers)}")
         job = Job(**corpus.settings | settings)
@@ -87,5 +89,5 @@ def s3(request):
 
 @pytest.fixture
 def proxy(s3):
-    with servers.proxied(s3) as own:
-        yield own
+    with servers.proxied(s3) as proxied:
+        yield proxied

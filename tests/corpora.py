@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from kinsplit.tuning import Tuning
+from kinsplit.config.tuning import Tuning
 
-#: Budgets that force many blocks, buckets, relays and rounds on a few thousand rows.
+#: Budgets that force many partitions, buckets, merge passes and rounds on a few thousand rows.
 TINY = Tuning(
-    block_rows=400,
+    partition_rows=400,
     task_bytes=16_000,
     fan_out=3,
     exact_rows=0,
@@ -49,8 +49,8 @@ def write(folder, vectors=None, shards=3, **columns):
         shards = [len(part) for part in np.array_split(np.arange(rows), shards)]
     start = 0
     for number, size in enumerate(shards):
-        own = None if vectors is None else vectors[start : start + size]
-        write_shard(folder, f"part-{number}", table.slice(start, size), own)
+        shard_vectors = None if vectors is None else vectors[start : start + size]
+        write_shard(folder, f"part-{number}", table.slice(start, size), shard_vectors)
         start += size
     return Corpus(folder, table, vectors)
 
@@ -67,8 +67,8 @@ def unit(x):
     return x / np.linalg.norm(x, axis=-1, keepdims=True)
 
 
-def unrelated(rng, rows, width=64):
-    return unit(rng.standard_normal((rows, width))).astype(np.float32)
+def unrelated(rng, rows, dimensions=64):
+    return unit(rng.standard_normal((rows, dimensions))).astype(np.float32)
 
 
 def turned(rng, x, cosine):
@@ -80,9 +80,9 @@ def turned(rng, x, cosine):
     return cosine * x + np.sqrt(1 - cosine**2) * away
 
 
-def with_copies(rng, rows, width=48):
+def with_copies(rng, rows, dimensions=48):
     """Originals with a decaying spectrum, copies, and copies of copies, on both sides of 0.9."""
-    x = unit(rng.standard_normal((rows // 2, width)) / np.sqrt(np.arange(width) + 6))
+    x = unit(rng.standard_normal((rows // 2, dimensions)) / np.sqrt(np.arange(dimensions) + 6))
     for count in (rows // 4, rows - rows // 2 - rows // 4):
         copies = turned(rng, x[rng.integers(len(x), size=count)], rng.uniform(0.87, 1, count))
         x = np.concatenate([x, copies])
@@ -130,7 +130,7 @@ def visits(folder, ids):
 WEEKS = {1: range(150), 2: range(250), 3: range(30, 350), 4: range(30, 500)}
 
 
-def images(folder, numbers, reuploads=(), cosine=1.0, width=32, **columns):
+def images(folder, numbers, reuploads=(), cosine=1.0, dimensions=32, **columns):
     """Unrelated images by their numbers, in place of any earlier shards.
 
     An image's id is its number, and that of a re-upload is a million more. Three share an album.
@@ -138,7 +138,7 @@ def images(folder, numbers, reuploads=(), cosine=1.0, width=32, **columns):
     shutil.rmtree(folder, ignore_errors=True)
     number = np.array([*numbers, *reuploads])
     rng, is_copy = np.random.default_rng(0), np.arange(len(number)) >= len(numbers)
-    vectors = unrelated(rng, number.max() + 1, width)[number]
+    vectors = unrelated(rng, number.max() + 1, dimensions)[number]
     vectors[is_copy] = turned(rng, vectors[is_copy], cosine)
     columns = {"id": number + 10**6 * is_copy, "image": number, "album": number // 3} | columns
     return write(folder, vectors, **columns)

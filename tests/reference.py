@@ -50,8 +50,8 @@ def effective_rows(groups):
 
 
 def class_distance(labels, chosen):
-    whole, own = Counter(labels.tolist()), Counter(labels[chosen].tolist())
-    return sum(abs(n / len(labels) - own[c] / own.total()) for c, n in whole.items()) / 2
+    overall, counts = Counter(labels.tolist()), Counter(labels[chosen].tolist())
+    return sum(abs(n / len(labels) - counts[c] / counts.total()) for c, n in overall.items()) / 2
 
 
 def read_manifest(output):
@@ -84,7 +84,9 @@ class Result:
 
     @property
     def warnings(self):
-        return {notice.code: f"{notice.message} {notice.remedy}" for notice in self.report.warnings}
+        return {
+            warning.code: f"{warning.message} {warning.remedy}" for warning in self.report.warnings
+        }
 
     @cached_property
     def edges(self):
@@ -109,7 +111,7 @@ class Result:
     def _check_folds(self):
         fold = self.manifest["fold"].fill_null(-1).to_numpy()
         assert np.array_equal(fold >= 0, self.rows("train"))
-        assert np.bincount(fold[fold >= 0]).tolist() == [own.rows for own in self.report.folds]
+        assert np.bincount(fold[fold >= 0]).tolist() == [entry.rows for entry in self.report.folds]
         groups = self.true_groups if self.report.guarantee.folds_sealed else self["group"]
         assert all(len(set(fold[list(rows)]) - {-1}) <= 1 for rows in partition(groups))
         if self.job.time:
@@ -140,7 +142,7 @@ class Result:
             times = self.corpus.column(self.job.time)
             assert not np.isnat(times[held]).any()
             dated = [times[self.rows(name) & ~np.isnat(times)] for name in KEPT]
-            dated = [own for own in dated if len(own)]
+            dated = [times for times in dated if len(times)]
             for n in range(1, len(dated)):
                 assert dated[n - 1].max() + np.timedelta64(self.job.gap) < dated[n].min()
         for name, size in self.report.sizes.items():

@@ -31,8 +31,8 @@ def program(name):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as own:
-        return own.getsockname()[1]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 class S3(NamedTuple):
@@ -59,11 +59,13 @@ class S3(NamedTuple):
 @contextmanager
 def running(command, **environment):
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(list(map(str, command)), env=os.environ | environment, **quiet) as own:
+    with subprocess.Popen(
+        list(map(str, command)), env=os.environ | environment, **quiet
+    ) as process:
         try:
-            yield own
+            yield process
         finally:
-            own.kill()
+            process.kill()
 
 
 @contextmanager

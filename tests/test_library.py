@@ -62,22 +62,24 @@ def test_a_run_prints_nothing_and_leaves_the_process_as_it_was(tmp_path):
 @pytest.mark.slow
 def test_a_script_without_a_guard_is_told_so(tmp_path):
     done = script(tmp_path, GUEST.replace('__name__ == "__main__"', "True"))
-    assert done.stderr.splitlines()[-1].startswith("kinsplit.errors.SettingsError: ")
+    assert done.stderr.splitlines()[-1].startswith("kinsplit.core.errors.SettingsError: ")
     assert "__main__" in done.stderr.splitlines()[-1]
 
 
 def test_the_callers_client_stays_the_default_and_holds_no_task(client, settings, tmp_path):
-    with Client(client.scheduler.address) as own:
-        kept = own.submit(sum, [1, 2])
-        kinsplit.run(kinsplit.Job(**settings, output=tmp_path / "a"), client=own)
+    with Client(client.scheduler.address) as callers:
+        future = callers.submit(sum, [1, 2])
+        kinsplit.run(kinsplit.Job(**settings, output=tmp_path / "a"), client=callers)
         kinsplit.run(
-            kinsplit.Job(**settings, output=tmp_path / "b", scheduler=own.scheduler.address)
+            kinsplit.Job(**settings, output=tmp_path / "b", scheduler=callers.scheduler.address)
         )
         with pytest.raises(kinsplit.InputError):
-            kinsplit.run(kinsplit.Job(**settings, output=tmp_path / "c", strict=True), client=own)
-        assert default_client() is own
-        assert kept.result() == 3
-        assert set(own.futures) == {kept.key}
+            kinsplit.run(
+                kinsplit.Job(**settings, output=tmp_path / "c", strict=True), client=callers
+            )
+        assert default_client() is callers
+        assert future.result() == 3
+        assert set(callers.futures) == {future.key}
 
 
 def test_a_failure_is_raised_and_recorded(settings, tmp_path):

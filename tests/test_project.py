@@ -1,6 +1,7 @@
-"""The project's own rules: imports point one way, and the manual is complete."""
+"""The project's own rules: the manual is complete and up to date."""
 
 import re
+import runpy
 from pathlib import Path
 
 from kinsplit.cli.main import cli
@@ -8,52 +9,50 @@ from kinsplit.cli.options import make_job
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "pipeline/kinsplit"
-LAYERS = ["kernel", "runtime", "reading", "groups", "search", "assignment", "seal", "output"]
-LAYERS += [
-    "references",
-    "incremental",
-    "series",
-    "presenting",
-    "forecast",
-    "planning",
-    "linking",
-    "attempts",
-]
-LAYERS += ["splitting", "auditing", "calibration", "driver", "scheduling", "using", "inspecting"]
-LAYERS += ["scoring", "exporting", "cli"]
+DOCS = ROOT / "docs"
+SETTINGS = DOCS / "reference/settings.md"
 #: These pages name other programs' flags too.
-DEPLOYMENT = {
-    f"{n}.md" for n in ("container", "kubernetes", "slurm", "airflow", "dagster", "cluster")
-}
+DEPLOYMENT = {DOCS / "guides/deployment/cluster.md", DOCS / "guides/deployment/schedulers.md"}
 
 
-def layer(name):
-    return LAYERS.index(name) if name in LAYERS else -1
+def read(page):
+    return page.read_text(encoding="utf-8")
 
 
-def test_imports_point_one_way():
-    backwards = [
-        (path.name, imported)
-        for path in PACKAGE.rglob("[a-z]*.py")
-        for imported in re.findall(r"from kinsplit\.(\w+)", path.read_text())
-        if layer(imported) > layer(path.relative_to(PACKAGE).with_suffix("").parts[0])
-    ]
-    assert not backwards
+def prose(page):
+    """A page without its blocks of code, where # starts no heading."""
+    return re.sub(r"(?ms)^```.*?^```", "", read(page))
+
+
+def anchors(page):
+    """Those that GitHub gives to the page's headings."""
+    headings = re.findall(r"(?m)^#+ (.+)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """The file and the anchor of each link that stays within the project."""
+    targets = re.findall(r"\]\((?!https?://)([^)#]*)#?([^)]*)\)", prose(page))
+    return [((page.parent / name).resolve() if name else page, anchor) for name, anchor in targets]
 
 
 def test_the_manual_names_every_setting_and_no_other():
-    flags = {name for own in cli.commands.values() for p in own.params for name in p.opts}
-    flags = {name for name in flags if name.startswith("--")}
-    named = {
-        p.name: set(re.findall(r"`(--[a-z-]+)", p.read_text())) for p in ROOT.glob("docs/*.md")
-    }
-    assert named["settings.md"] == flags
-    assert set().union(*(own for name, own in named.items() if name not in DEPLOYMENT)) == flags
+    options = [option for command in cli.commands.values() for option in command.params]
+    flags = {name for option in options for name in option.opts if name.startswith("--")}
+    named = {page: set(re.findall(r"`(--[a-z-]+)", read(page))) for page in DOCS.rglob("*.md")}
+    assert named[SETTINGS] == flags
+    assert set().union(*(named[page] for page in named.keys() - DEPLOYMENT)) == flags
+
+
+def test_the_settings_page_matches_the_declarations():
+    script = runpy.run_path(str(SETTINGS.with_name("make_settings.py")))
+    assert read(SETTINGS) == script["updated_page"](), "Run docs/reference/make_settings.py"
+    assert cli.commands.keys() - {"demo"} <= anchors(SETTINGS)
 
 
 def test_the_manual_names_every_warning():
-    codes = re.findall(r'code="(\w+)"', "".join(map(Path.read_text, PACKAGE.rglob("*.py"))))
-    listed = (ROOT / "docs/output.md").read_text().partition("## Warnings")[2]
+    codes = re.findall(r'code="(\w+)"', "".join(map(read, PACKAGE.rglob("*.py"))))
+    listed = read(DOCS / "reference/warnings.md")
     assert codes
     assert not [code for code in codes if f"`{code}`" not in listed]
 
@@ -63,12 +62,17 @@ def test_the_example_job_file_is_valid():
 
 
 def test_the_manuals_links_lead_somewhere():
-    links = [
-        (page.parent / name, anchor)
-        for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-        for name, anchor in re.findall(r"\]\(([\w/]+\.md)#?([\w-]*)\)", page.read_text())
+    pages = [*ROOT.glob("*.md"), *DOCS.rglob("*.md")]
+    found = [(page, target, anchor) for page in pages for target, anchor in links(page)]
+    assert found
+    assert not [
+        f"{page.relative_to(ROOT)}: {target.name}#{anchor}"
+        for page, target, anchor in found
+        if not target.exists() or (anchor and anchor not in anchors(target))
     ]
-    assert links
-    for page, anchor in links:
-        headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
-        assert anchor in {"", *(re.sub(",? ", "-", heading.lower()) for heading in headings)}
+
+
+def test_the_index_lists_every_page():
+    index = DOCS / "README.md"
+    listed = {target for target, _ in links(index)}
+    assert {page.resolve() for page in DOCS.rglob("*.md") if page != index} <= listed

@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from kinsplit import Job
-from kinsplit.runtime.cluster import local_client
-from kinsplit.scheduling import run_job
+from kinsplit.engine.cluster import local_client
+from kinsplit.pipelines.series_runs import run_job
 from tests import corpora, reference
 from tests.corpora import TINY
 
@@ -49,8 +49,8 @@ def test_the_manifests_depend_on_neither_workers_nor_memory(split, tmp_path):
     assert not small.report.search.exact
     for workers in (1, 3):
         job = Job(**corpus.settings, **settings, output=tmp_path / f"workers{workers}")
-        with local_client(workers, 2**30) as own:
-            run_job(job, own, replace(TINY, task_bytes=None, fan_out=256))
+        with local_client(workers, 2**30) as sized:
+            run_job(job, sized, replace(TINY, task_bytes=None, fan_out=256))
         for path in (small.output / "manifest").glob("*/*"):
             other = tmp_path / f"workers{workers}" / path.relative_to(small.output)
             assert other.read_bytes() == path.read_bytes()
@@ -101,9 +101,9 @@ def test_every_row_says_where_it_came_from(split, tmp_path):
         *("id", "split", "group", "group_rows", "reason", "shard", "row", "label", "time")
     ]
     for shard in set(result["shard"]):
-        own = result["shard"] == shard
-        source = pq.read_table(tmp_path / "metadata" / shard).take(result["row"][own])
-        assert source["id"].to_pylist() == result["id"][own].tolist()
-        assert source["label"].to_pylist() == result["label"][own].tolist()
-        assert np.array_equal(source["taken"].to_numpy(), result["time"][own], equal_nan=True)
+        in_shard = result["shard"] == shard
+        source = pq.read_table(tmp_path / "metadata" / shard).take(result["row"][in_shard])
+        assert source["id"].to_pylist() == result["id"][in_shard].tolist()
+        assert source["label"].to_pylist() == result["label"][in_shard].tolist()
+        assert np.array_equal(source["taken"].to_numpy(), result["time"][in_shard], equal_nan=True)
     assert result.manifest["time"].type.tz == "UTC"

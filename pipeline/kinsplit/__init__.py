@@ -1,149 +1,365 @@
-"""Split an image corpus into train, validation and test sets that do not leak."""
+"""Split an image corpus into train, validation and test sets that do not leak.
 
-from typing import TYPE_CHECKING, Any
+`run` makes the split that a `Job` describes. `audit` counts the leaks of any split, `calibrate`
+helps to choose a threshold, and `size` tells how many rows to hold out. `open`, `explain`, `stats`,
+`score`, `export` and `history` use a finished split.
 
-from kinsplit import events  # noqa: F401  (it sets up the logger)
-from kinsplit.errors import InputError, KinsplitError, OutputTakenError, RetryError, SettingsError
-from kinsplit.inspections import Audit, Calibration
-from kinsplit.job import Job
-from kinsplit.outcome import recorded
-from kinsplit.report import Report
-from kinsplit.requests import Explaining, Exporting, Fitting, Listing, Opening, Scoring, Sizing
+The examples use `frames.csv`, which has 1,000 rows and the columns id, video, species and
+taken_at. Each video has five frames. `vectors.npy` has a vector for each row.
+"""
+
+from typing import TYPE_CHECKING, Unpack
+
+from kinsplit.config import commands, keywords
+from kinsplit.config.documentation import takes
+from kinsplit.config.inspections import Audit, Calibration
+from kinsplit.config.job import Job
+from kinsplit.config.setting_types import Path
+from kinsplit.core import logs  # noqa: F401  (it sets up the logger)
+from kinsplit.core.errors import (
+    InputError,
+    KinsplitError,
+    OutputTakenError,
+    RetryError,
+    SettingsError,
+)
+from kinsplit.pipelines.result_file import recorded
+from kinsplit.results import answers
+from kinsplit.results.inspection_reports import AuditReport, CalibrationReport
+from kinsplit.results.report import Report
 from kinsplit.version import __version__
 
+# Dask, Arrow and SciPy take seconds to load, which `--help` should not pay. So each function
+# imports what it needs when it is called.
 if TYPE_CHECKING:
-    from distributed import Client
+    from kinsplit.engine.cluster import Client
+    from kinsplit.splits.opened import Split
 
-    from kinsplit.answers import Explanation, Exported, History, Needed, Score, Statistics
-    from kinsplit.inspection_reports import AuditReport, CalibrationReport
-    from kinsplit.using.finished import Path
-    from kinsplit.using.split import Split
+__all__ = ["Job", "Report", "__version__", "audit", "calibrate", "run", "size"]
+__all__ += ["explain", "export", "history", "open", "score", "stats"]
+__all__ += ["InputError", "KinsplitError", "OutputTakenError", "RetryError", "SettingsError"]
 
-__all__ = [
-    "InputError",
-    "Job",
-    "KinsplitError",
-    "OutputTakenError",
-    "Report",
-    "RetryError",
-    "SettingsError",
-    "__version__",
-    "audit",
-    "calibrate",
-    "explain",
-    "export",
-    "history",
-    "open",
-    "run",
-    "score",
-    "size",
-    "stats",
-]
+takes(Job)(Job)
 
 
 def run(job: Job, client: "Client | None" = None) -> Report:
     """Split the corpus that `job` describes, or return the report of the same finished job.
 
-    When this returns, every input row is in the manifest once, no group crosses two splits and
-    time runs forward. Otherwise it raises a `KinsplitError`. In a `series` whose corpus has not
-    changed, it returns the latest report, with `unchanged` true.
+    When this returns, every input row is in the manifest once, no group crosses two splits, and
+    time runs forward. In a `series` whose corpus has not changed, it returns the latest report,
+    with `unchanged` true.
 
-    `client` is used and never closed. Without one, the job's scheduler or a local cluster does
-    the work. A local cluster starts processes, so a script needs the usual guard:
+    Parameters
+    ----------
+    job : Job
+        The settings. `help(kinsplit.Job)` describes each one.
+    client : distributed.Client, optional
+        The cluster to use. It is never closed. Without one, the job's `scheduler` or a local
+        cluster does the work. A local cluster starts processes, so a script must call `run` under
+        ``if __name__ == "__main__":``.
 
-        if __name__ == "__main__":
-            job = kinsplit.Job(metadata="frames/", group_by="video", output="split/")
-            print(kinsplit.run(job).sizes["test"].rows)
+    Returns
+    -------
+    Report
+        The contents of report.json: the `sizes`, the `guarantee`, the `warnings` and more.
+
+    Raises
+    ------
+    SettingsError
+        If the settings cannot be used.
+    InputError
+        If the corpus is bad, or cannot be split as asked.
+    OutputTakenError
+        If the output belongs to another job.
+    RetryError
+        If the storage or the cluster failed. Run the same job again to resume.
+
+    Examples
+    --------
+    >>> job = kinsplit.Job(
+    ...     metadata="frames.csv", group_by="video", label="species", test_size=100,
+    ...     validation_size=100, series="splits",
+    ... )
+    >>> kinsplit.run(job).sizes["test"].rows
+    100
     """
     with recorded(job.result_file, job.output) as outcome:
-        # Dask, Arrow and SciPy take seconds to load, which `--help` should not pay.
-        from kinsplit.scheduling import run_job
+        from kinsplit.pipelines.series_runs import run_job
 
         report = run_job(job, client, outcome=outcome)
         outcome.succeed(report)
     return report
 
 
+@takes(Audit, optional="metadata")
 def audit(
-    split: "Path | None" = None, /, *, client: "Client | None" = None, **settings: Any
-) -> "AuditReport":
-    """Count the leaks of any split. The settings are the flags of `kinsplit audit`.
+    split: Path | None = None,
+    /,
+    *,
+    client: "Client | None" = None,
+    **settings: Unpack[keywords.Audit],
+) -> AuditReport:
+    """Count the leaks of a split, whichever program made it.
 
-    `split` is a kinsplit output, whose own settings are then the defaults. A leak raises nothing:
-    see the report's `passed`.
+    Name the split with `split`, `split_column` or `splits`. A leak raises no error: see `passed`.
+
+    Parameters
+    ----------
+    split : str or path, optional
+        A kinsplit output. Its settings are then the defaults. Without it, `metadata` is required.
+    client : distributed.Client, optional
+        The cluster to use, as in `run`.
+
+    Returns
+    -------
+    AuditReport
+        Whether the split `passed`, the `leaks` of each held-out set and, with `output`, a command
+        to `repair` them.
+
+    Examples
+    --------
+    >>> by_frame = {"part": "if(id % 5 = 0, 'test', 'train')"}
+    >>> report = kinsplit.audit(
+    ...     metadata="frames.csv", group_by="video", derive=by_frame, split_column="part"
+    ... )
+    >>> report.passed, report.leaks["test"].rows
+    (False, 200)
     """
-    from kinsplit import inspecting
+    from kinsplit.pipelines import inspecting
 
-    settings = settings if split is None else inspecting.settings_of(split, settings)
-    return inspecting.audit(Audit(**settings), client)
-
-
-def calibrate(*, client: "Client | None" = None, **settings: Any) -> "CalibrationReport":
-    """What each threshold would do. The settings are the flags of `kinsplit calibrate`."""
-    from kinsplit import inspecting
-
-    return inspecting.calibrate(Calibration(**settings), client)
+    given = settings if split is None else inspecting.settings_of(split, settings)
+    return inspecting.audit(Audit.of(given), client)
 
 
-def explain(output: "Path", id: object, other_id: object = None, **settings: Any) -> "Explanation":
-    """Why a row is where it is or, with two ids, the chain of pairs and keys between them."""
-    from kinsplit.using import explain, finished
+@takes(Calibration)
+def calibrate(
+    *, client: "Client | None" = None, **settings: Unpack[keywords.Calibrate]
+) -> CalibrationReport:
+    """Measure what each similarity threshold would do, and suggest one.
 
-    own = Explaining(**settings)
-    return explain.explain(finished.Finished(output, own), own.vault, id, other_id)
+    Parameters
+    ----------
+    client : distributed.Client, optional
+        The cluster to use, as in `run`.
+
+    Returns
+    -------
+    CalibrationReport
+        The pairs and groups at each of the `thresholds`, the `suggested_threshold` (None if no
+        value is safe) and the `reason` for it.
+
+    Examples
+    --------
+    >>> report = kinsplit.calibrate(metadata="frames.csv", embeddings="vectors.npy")
+    >>> {row.threshold: row.largest_group for row in report.thresholds}[0.9]
+    5
+    """
+    from kinsplit.pipelines import inspecting
+
+    return inspecting.calibrate(Calibration.of(settings), client)
 
 
-def history(series: "Path", **settings: Any) -> "History":
-    """The runs of a series: what each changed, and whose scores compare."""
-    from kinsplit.runtime import access
-    from kinsplit.series.history import history
-    from kinsplit.using.finished import absolute
+@takes(commands.ExplainSettings)
+def explain(
+    output: Path, id: object, other_id: object = None, **settings: Unpack[keywords.Explain]
+) -> answers.Explanation:
+    """Say why a row is in its split or, given two ids, what ties the two rows together.
 
-    with access.using(access.Session(access.of(Listing(**settings)))):
+    Parameters
+    ----------
+    output : str or path
+        A finished split, or a series for its latest split.
+    id : str or int
+        The id of a row.
+    other_id : str or int, optional
+        The id of a second row.
+
+    Returns
+    -------
+    Explanation
+        The `row`, `why` it is there, its `links`, and the `chain` of links to the other row.
+
+    Examples
+    --------
+    >>> answer = kinsplit.explain("splits", 0, 4)
+    >>> answer.row.group_rows, answer.chain[0].key
+    (5, 'video')
+    """
+    from kinsplit.splits import explain, finished
+
+    checked = commands.ExplainSettings.of(settings)
+    return explain.explain(finished.FinishedSplit(output, checked), checked.vault, id, other_id)
+
+
+@takes(commands.HistorySettings)
+def history(series: Path, **settings: Unpack[keywords.History]) -> answers.History:
+    """List the runs of a series, what each changed, and which have the same held-out sets.
+
+    Parameters
+    ----------
+    series : str or path
+        The folder that the jobs gave as `series`.
+
+    Returns
+    -------
+    History
+        The `runs`, oldest first. Test scores compare between runs with the same `test_set`.
+
+    Examples
+    --------
+    >>> [(run.name, run.rows) for run in kinsplit.history("splits").runs]
+    [('000001', 1000)]
+    """
+    from kinsplit.features.series.past_runs import history
+    from kinsplit.splits.finished import absolute
+    from kinsplit.storage import access
+
+    with access.using(access.Session(access.of(commands.HistorySettings.of(settings)))):
         return history(absolute("ROOT", series))
 
 
-def size(**settings: Any) -> "Needed":
-    """The rows that a half-width needs, or the half-width that `test_size` gives."""
-    from kinsplit.using.size import size
+@takes(commands.SizeSettings)
+def size(**settings: Unpack[keywords.Size]) -> answers.SizeAnswer:
+    """Compute the rows that a half-width (margin of error) needs, or the reverse. Reads no data.
 
-    return size(Sizing(**settings))
+    Returns
+    -------
+    SizeAnswer
+        The `half_width`, the independent rows that give it (`effective_rows`), and the `rows` that
+        this takes in groups of `group_rows`.
 
-
-def score(output: "Path", predictions: "Path", **settings: Any) -> "Score":
-    """Score predictions on a held-out set, and record that in the ledger.
-
-    Raises `SettingsError` if the test set's budget is spent on other predictions.
+    Examples
+    --------
+    >>> kinsplit.size(half_width=0.01, expected_accuracy=0.9).rows
+    3458
+    >>> round(kinsplit.size(test_size=5000, group_rows=5).half_width, 3)
+    0.019
     """
-    from kinsplit.scoring.score import score
-    from kinsplit.using.finished import Finished
+    from kinsplit.splits.size import size
 
-    own = Scoring(predictions=predictions, **settings)
-    return score(Finished(output, own), own)
+    return size(commands.SizeSettings.of(settings))
 
 
-def stats(output: "Path", *, client: "Client | None" = None, **settings: Any) -> "Statistics":
-    """Preprocessing constants, fitted on train rows alone. Without a client, in this process."""
-    from kinsplit.using.finished import Finished
-    from kinsplit.using.stats import stats
+@takes(commands.ScoreSettings)
+def score(output: Path, predictions: Path, **settings: Unpack[keywords.Score]) -> answers.Score:
+    """Score predictions on a held-out set, and record that in the ledger (evaluation log).
 
-    own = Fitting(**settings)
-    return stats(Finished(output, own), own, client)
+    The confidence interval treats groups as independent, not rows.
+
+    Parameters
+    ----------
+    output : str or path
+        A finished split, or a series for its latest split.
+    predictions : str or path
+        A table with the columns id and prediction, or id and score.
+
+    Returns
+    -------
+    Score
+        The `metric`, its `value` and `interval`, a `baseline`, and the score of each class.
+
+    Raises
+    ------
+    SettingsError
+        If other predictions have used up the test set's budget.
+
+    Examples
+    --------
+    >>> answer = kinsplit.score("splits", "predictions.csv", split="validation")
+    >>> answer.metric, answer.rows, answer.units
+    ('accuracy', 100, 20)
+    """
+    from kinsplit.splits.finished import FinishedSplit
+    from kinsplit.splits.score.score import score
+
+    checked = commands.ScoreSettings.of({**settings, "predictions": predictions})
+    return score(FinishedSplit(output, checked), checked)
 
 
-def export(output: "Path", destination: "Path", **settings: Any) -> "Exported":
-    """Write a split in the `format` that another program takes."""
-    from kinsplit.exporting.export import export
-    from kinsplit.using.finished import Finished
+@takes(commands.StatsSettings)
+def stats(
+    output: Path, *, client: "Client | None" = None, **settings: Unpack[keywords.Stats]
+) -> answers.Statistics:
+    """Fit constants for preprocessing on the train rows only, so that they do not leak.
 
-    own = Exporting(**settings)
-    return export(Finished(output, own), destination, own)
+    Parameters
+    ----------
+    output : str or path
+        A finished split, or a series for its latest split.
+    client : distributed.Client, optional
+        The cluster to use. Without one, and without `scheduler`, this process does the work.
+
+    Returns
+    -------
+    Statistics
+        The mean, standard deviation and median of the `columns`, weights for the `classes`, and
+        the `pca`.
+
+    Examples
+    --------
+    >>> fitted = kinsplit.stats("splits")
+    >>> fitted.rows, fitted.classes["fox"].weight
+    (800, 1.0)
+    """
+    from kinsplit.splits.finished import FinishedSplit
+    from kinsplit.splits.stats import stats
+
+    checked = commands.StatsSettings.of(settings)
+    return stats(FinishedSplit(output, checked), checked, client)
 
 
-def open(output: "Path", **settings: Any) -> "Split":
-    """A finished split: its `report`, each set's `dataset` and `dataframe`, and `cv(ids)`."""
-    from kinsplit.using.finished import Finished
-    from kinsplit.using.split import Split
+@takes(commands.ExportSettings)
+def export(
+    output: Path, destination: Path, **settings: Unpack[keywords.Export]
+) -> answers.ExportResult:
+    """Write a split as CSV, or for Hugging Face, DataComp or WebDataset.
 
-    own = Opening(**settings)
-    return Split(Finished(output, own), own)
+    Parameters
+    ----------
+    output : str or path
+        A finished split, or a series for its latest split.
+    destination : str or path
+        Where to write.
+
+    Returns
+    -------
+    ExportResult
+        The number of `files` that were written, and the `rows` of each set.
+
+    Examples
+    --------
+    >>> kinsplit.export("splits", "exported", format="huggingface", columns="video").rows["train"]
+    800
+    """
+    from kinsplit.splits.export.export import export
+    from kinsplit.splits.finished import FinishedSplit
+
+    checked = commands.ExportSettings.of(settings)
+    return export(FinishedSplit(output, checked), destination, checked)
+
+
+@takes(commands.OpenSettings)
+def open(output: Path, **settings: Unpack[keywords.Open]) -> "Split":
+    """Open a finished split, to read its sets.
+
+    Parameters
+    ----------
+    output : str or path
+        A finished split, or a series for its latest split.
+
+    Returns
+    -------
+    Split
+        It has the `report`, each set as an Arrow `dataset` or a Dask `dataframe`, and `cv(ids)`,
+        which gives the folds to scikit-learn.
+
+    Examples
+    --------
+    >>> kinsplit.open("splits").dataset("train").count_rows()
+    800
+    """
+    from kinsplit.splits.finished import FinishedSplit
+    from kinsplit.splits.opened import Split
+
+    checked = commands.OpenSettings.of(settings)
+    return Split(FinishedSplit(output, checked), checked)

@@ -34,13 +34,13 @@ class Case(NamedTuple):
 
 
 def cases(rows):
-    plain, keys = Shape(rows), Shape(10 * rows, width=0, shard_rows=rows)
+    plain, keys = Shape(rows), Shape(10 * rows, dimensions=0, shard_rows=rows)
     grown = Shape(rows * 51 // 10, shard_rows=max(1, rows // 20))
     return {
         "plain": Case("plain", plain),
         "one-worker": Case("plain", plain, workers=1),
         "clumps": Case("clumps", plain._replace(clumps=True)),
-        "wide": Case("wide", plain._replace(width=768)),
+        "wide": Case("wide", plain._replace(dimensions=768)),
         "many-shards": Case("many-shards", plain._replace(shard_rows=max(1, rows // 2000))),
         "one-shard": Case("one-shard", plain._replace(shard_rows=rows)),
         "flat": Case("flat", plain._replace(decay=0)),
@@ -51,7 +51,7 @@ def cases(rows):
         "large-one-worker": Case("large", Shape(10 * rows), against="large", workers=1),
         "large-grown": Case("grown", grown, against="large-grown"),
         "large-continued": Case("grown", grown, against="large-grown", is_continued=True),
-        "large-grown-keys": Case("grown", grown._replace(width=0), against="large-grown"),
+        "large-grown-keys": Case("grown", grown._replace(dimensions=0), against="large-grown"),
         "large-keys": Case("large-keys", keys._replace(rows=100 * rows), against="keys"),
     }
 
@@ -66,12 +66,12 @@ def table(*names):
     row(*["---"] * len(names))
 
 
-def compare_kernel(own):
+def compare_kernel(paths):
     named = {"decaying": 0.9, "flat": 0}
     shapes = {name: Shape(kernel.ROWS, decay=decay) for name, decay in named.items()}
     vectors = {name: [x for _, x in corpus.pieces(shape)] for name, shape in shapes.items()}
-    if own:
-        vectors["yours"] = [np.load(path) for path in own]
+    if paths:
+        vectors["yours"] = [np.load(path) for path in paths]
     print(f"Instructions: {INSTRUCTIONS.name}")
     table(
         "vectors", "threshold", "sketch", "million a second", "to a product", "to it and its test"
@@ -84,13 +84,17 @@ def compare_kernel(own):
 
 
 def compare_intervals():
-    table("groups", *(f"accuracy {own[0]} to {own[-1]}" for own in coverage.ACCURACIES))
+    table("groups", *(f"accuracy {band[0]} to {band[-1]}" for band in coverage.ACCURACIES))
     for groups in (40, 100, 200):
         shares = (
-            [coverage.covered(groups, *kind, one, 10_000) for kind in coverage.KINDS for one in own]
-            for own in coverage.ACCURACIES
+            [
+                coverage.covered(groups, *kind, one, 10_000)
+                for kind in coverage.KINDS
+                for one in band
+            ]
+            for band in coverage.ACCURACIES
         )
-        row(groups, *(f"{min(own):.1%} to {max(own):.1%}" for own in shares))
+        row(groups, *(f"{min(covered):.1%} to {max(covered):.1%}" for covered in shares))
 
 
 def compare_series(folder, paths):
@@ -122,27 +126,27 @@ def link_older_shards(source, folder):
 
 
 def run_case(folder, case):
-    own = made(folder / case.corpus, lambda to: corpus.write(to, case.shape))
-    flags = {"--metadata": own / "metadata", "--label": "label", "--group-by": "album"}
+    source = made(folder / case.corpus, lambda to: corpus.write(to, case.shape))
+    flags = {"--metadata": source / "metadata", "--label": "label", "--group-by": "album"}
     flags |= {"--workers": case.workers, "--worker-memory": "2GiB"}
-    if case.shape.width:
-        flags |= {"--embeddings": own / "embeddings", "--threshold": 0.9}
+    if case.shape.dimensions:
+        flags |= {"--embeddings": source / "embeddings", "--threshold": 0.9}
     if case.layout:
         write, more = LAYOUTS[case.layout]
-        other = made(folder / f"{case.corpus}-{case.layout}", lambda to: write(own, to))
+        other = made(folder / f"{case.corpus}-{case.layout}", lambda to: write(source, to))
         flags |= {name: value.format(other) for name, value in more.items()}
     if case.is_continued:
-        earlier = made(folder / f"{case.corpus}-earlier", lambda to: link_older_shards(own, to))
+        earlier = made(folder / f"{case.corpus}-earlier", lambda to: link_older_shards(source, to))
         flags["--previous"] = earlier.with_suffix(".split")
         if not (flags["--previous"] / "_SUCCESS").exists():
             run_case(folder, Case(earlier.name, case.shape))
-    return process.run(own.with_suffix(".split"), *itertools.chain(*flags.items()))
+    return process.run(source.with_suffix(".split"), *itertools.chain(*flags.items()))
 
 
 def compare_storage(folder, rows, repeats):
-    own = made(folder / "plain", lambda to: corpus.write(to, Shape(rows)))
+    source = made(folder / "plain", lambda to: corpus.write(to, Shape(rows)))
     flags = ["--label", "label", "--group-by", "album", "--threshold", 0.9]
-    found = storage.runs(own, [*flags, "--workers", 2, "--worker-memory", "2GiB"], repeats)
+    found = storage.runs(source, [*flags, "--workers", 2, "--worker-memory", "2GiB"], repeats)
     table("server", "seconds", "to direct", "to proxy", "requests", "GB read", "GB written")
     for name, runs in found.items():
         ratios = [
@@ -161,22 +165,24 @@ def compare_commands(folder, rows, repeats):
     for name in ("plain", "keys"):
         shape = cases(rows)[name].shape
         found = commands.runs(
-            made(folder / name, partial(corpus.write, shape=shape)), shape.width, repeats
+            made(folder / name, partial(corpus.write, shape=shape)), shape.dimensions, repeats
         )
         for command, runs in found.items():
             ratios = [a.seconds / b.seconds for a, b in zip(runs, found["run"], strict=True)]
             seconds = statistics.median(run.seconds for run in runs)
-            peaks = (max(own) >> 20 for own in zip(*(run[2:4] for run in runs), strict=True))
+            peaks = (max(sizes) >> 20 for sizes in zip(*(run[2:4] for run in runs), strict=True))
             row(name, command, f"{seconds:.1f}", f"{statistics.median(ratios):.2f}", *peaks)
 
 
 def show(chosen, runs):
-    middle = {n: sorted(own, key=lambda r: r.seconds)[len(own) // 2] for n, own in runs.items()}
+    middle = {
+        n: sorted(tries, key=lambda r: r.seconds)[len(tries) // 2] for n, tries in runs.items()
+    }
     table("case", "seconds", "ratio", "client MiB", "worker MiB", "scratch GB", "recall")
     for name, run in middle.items():
         against = chosen[name].against
         pairs = zip(runs[name], runs.get(against, ()), strict=False)
-        ratios = [own.seconds / other.seconds for own, other in pairs if name != against]
+        ratios = [run.seconds / other.seconds for run, other in pairs if name != against]
         row(
             name,
             f"{run.seconds:.1f}",
@@ -187,10 +193,10 @@ def show(chosen, runs):
             f"{run.report.recall.value:.4f}" if run.report.recall else "",
         )
     stages = list({stage: None for run in middle.values() for stage in run.report.timings})
-    table("share of the time", *stages, "start and end")
+    table("share of the time", *stages)
     for name, run in middle.items():
         seconds = [run.report.timings.get(stage, 0) for stage in stages]
-        row(name, *(f"{own / run.seconds:.0%}" for own in (*seconds, run.seconds - sum(seconds))))
+        row(name, *(f"{part / run.seconds:.0%}" for part in seconds))
     table("plan over measured", "core-hours", "worker memory", "scratch")
     for name, run in middle.items():
         plan = run.report.plan

@@ -18,7 +18,7 @@ _SUBJECTS, _SCENES, _CLASSES = 40, 1200, 100
 class Shape(NamedTuple):
     rows: int
     #: 0 for keys alone.
-    width: int = 384
+    dimensions: int = 384
     shard_rows: int = 50_000
     #: The variance of the nth principal coordinate falls as n to minus this power. 0 is flat.
     decay: float = 0.9
@@ -28,9 +28,9 @@ class Shape(NamedTuple):
 class Pictures:
     """A picture is a common part, a subject, a scene of that subject, and its own detail."""
 
-    def __init__(self, rng, width, decay):
+    def __init__(self, rng, dimensions, decay):
         self.rng = rng
-        self.scale = unit((np.arange(width) + 3.0) ** (-decay / 2)).astype(np.float32)
+        self.scale = unit((np.arange(dimensions) + 3.0) ** (-decay / 2)).astype(np.float32)
         subjects = self._noise(_SUBJECTS)[np.arange(_SCENES) % _SUBJECTS]
         structure = 0.4 * self._noise(1) + 0.45 * subjects + 0.4 * self._noise(_SCENES)
         self.scenes = structure * bool(decay)
@@ -58,7 +58,7 @@ def _clumps(rng, centres, rows):
 def pieces(shape, seed=0):
     """(scenes, vectors) for each next few rows. A third of the rows are copies."""
     rng = np.random.default_rng(seed)
-    pictures = Pictures(rng, shape.width or 1, shape.decay)
+    pictures = Pictures(rng, shape.dimensions or 1, shape.decay)
     centres = pictures.new(np.arange(3))
     for start in range(0, shape.rows, _PIECE_ROWS):
         if not start % _POOL_ROWS:
@@ -76,23 +76,23 @@ def pieces(shape, seed=0):
 
 
 def write(folder, shape):
-    """`metadata` with the columns id, label and album, and `embeddings` unless the width is 0."""
+    """`metadata` with the columns id, label and album, and `embeddings` unless dimensions is 0."""
     rng, source = np.random.default_rng(1), pieces(shape)
     scenes, x = next(source)
-    for name in ("metadata", "embeddings")[: 1 + bool(shape.width)]:
+    for name in ("metadata", "embeddings")[: 1 + bool(shape.dimensions)]:
         (folder / name).mkdir(parents=True)
     for number, start in enumerate(range(0, shape.rows, shape.shard_rows)):
         rows = min(shape.shard_rows, shape.rows - start)
         scene = np.empty(rows, np.int64)
-        if shape.width:
+        if shape.dimensions:
             path = folder / f"embeddings/part-{number}.npy"
-            vectors = open_memmap(path, "w+", np.float16, (rows, shape.width))
+            vectors = open_memmap(path, "w+", np.float16, (rows, shape.dimensions))
         filled = 0
         while filled < rows:
             scenes, x = (scenes, x) if len(scenes) else next(source)
             taken = min(rows - filled, len(scenes))
             scene[filled:][:taken] = scenes[:taken]
-            if shape.width:
+            if shape.dimensions:
                 vectors[filled:][:taken] = x[:taken]
             scenes, x, filled = scenes[taken:], x[taken:], filled + taken
         album = rng.integers(1 + shape.rows // 16, size=rows)

@@ -5,8 +5,8 @@ import time
 import numpy as np
 
 from kinsplit.kernel import rounding
-from kinsplit.search import codes, lengths, tiles
-from kinsplit.search.tiles import Side
+from kinsplit.stages.neighbors import code_lengths, quantization, tiles
+from kinsplit.stages.neighbors.tiles import Side
 from tests.corpora import unit
 
 SAMPLE_ROWS, LEFT_ROWS, RIGHT_ROWS = 8192, 4096, 16_384
@@ -18,13 +18,15 @@ _TILE = 1024
 def rates(x, threshold):
     """The sketch's length, and comparisons a second: ours, a bare product's, and with its test."""
     other, sample, left, right = np.split(x[:ROWS], np.cumsum([SAMPLE_ROWS] * 2 + [LEFT_ROWS]))
-    directions = codes.principal_directions(rounding.whole_units(other)[0])
-    units = rounding.whole_units(sample)[0]
-    coder = lengths.cheapest_coder(directions, sample, threshold)
-    tried = lengths.trials(units, np.zeros(len(units)), threshold)
-    sketch = lengths.cheapest_sketch(coder, coder.encode(sample)[0], tried, threshold)[1]
-    sieve = tiles.sieve(coder, threshold, sketch)
-    sides = [Side(coder.encode(v)[0], np.arange(len(v)), lambda v=v: v) for v in (left, right)]
+    directions = quantization.principal_directions(rounding.integer_units(other)[0])
+    units = rounding.integer_units(sample)[0]
+    quantizer = code_lengths.cheapest_quantizer(directions, sample, threshold)
+    tried = code_lengths.trials(units, np.zeros(len(units)), threshold)
+    sketch = code_lengths.cheapest_sketch(quantizer, quantizer.encode(sample)[0], tried, threshold)[
+        1
+    ]
+    prefilter = tiles.prefilter(quantizer, threshold, sketch)
+    sides = [Side(quantizer.encode(v)[0], np.arange(len(v)), lambda v=v: v) for v in (left, right)]
     a, b = (unit(v.astype(np.float32)) for v in (left, right))
 
     def products():
@@ -33,7 +35,7 @@ def rates(x, threshold):
                 yield a[i : i + _TILE] @ b[j : j + _TILE].T
 
     ways = [
-        lambda: sum(len(batch.a) for batch in tiles.pairs(*sides, sieve)),
+        lambda: sum(len(batch.a) for batch in tiles.pairs(*sides, prefilter)),
         lambda: sum(map(len, products())),
         lambda: sum(len(np.flatnonzero(scores >= threshold)) for scores in products()),
     ]

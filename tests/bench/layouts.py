@@ -39,11 +39,11 @@ def write_apart(corpus, folder):
     for _, table, vectors in _shards(corpus):
         for n, rows in enumerate(np.array_split(rng.permutation(len(table)), 3)):
             lists = pa.FixedSizeListArray.from_arrays(vectors[rows].ravel(), vectors.shape[1])
-            own = pa.table({"id": table["id"].take(rows), "vector": lists})
+            shard = pa.table({"id": table["id"].take(rows), "vector": lists})
             if n not in writers:
                 path = folder / f"{n}.parquet"
-                writers[n] = pq.ParquetWriter(path, own.schema, use_dictionary=False)
-            writers[n].write_table(own)
+                writers[n] = pq.ParquetWriter(path, shard.schema, use_dictionary=False)
+            writers[n].write_table(shard)
     for writer in writers.values():
         writer.close()
 

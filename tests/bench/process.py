@@ -36,8 +36,10 @@ def _bytes_under(folder):
 
 def run(output, *flags):
     """One whole `kinsplit run`."""
-    own = watch(output, "run", "--output", output, *flags)
-    return own._replace(report=Report.model_validate_json((output / "report.json").read_text()))
+    measured = watch(output, "run", "--output", output, *flags)
+    return measured._replace(
+        report=Report.model_validate_json((output / "report.json").read_text())
+    )
 
 
 def watch(output, *arguments):
@@ -65,5 +67,7 @@ def watch(output, *arguments):
     seconds = time.perf_counter() - started
     if client.returncode:
         raise RuntimeError(log.read_text())
-    own = memory.pop(client.pid)
-    return Run(seconds, sum(cpu.values()), own, max(memory.values(), default=0), scratch, None)
+    driver_memory = memory.pop(client.pid)
+    return Run(
+        seconds, sum(cpu.values()), driver_memory, max(memory.values(), default=0), scratch, None
+    )

@@ -15,11 +15,12 @@ from numpy.lib.introspect import opt_func_info
 
 from kinsplit import Job
 from kinsplit.cli.summary import summary
-from kinsplit.settings import flag
+from kinsplit.config.settings import flag
 from tests import corpora, reference
 from tests.cli.commands import COMMAND, kinsplit
 
 
+@pytest.mark.slow
 def test_the_demo_shows_leaks_and_a_command_that_works(tmp_path):
     demo = kinsplit("demo", tmp_path / "my demo")
     assert demo.returncode == 0, demo.stderr
@@ -27,6 +28,9 @@ def test_the_demo_shows_leaks_and_a_command_that_works(tmp_path):
     assert re.search(r"this split +0 of", demo.stdout)
     assert "Warning" not in demo.stdout
     assert re.sub(r"(?m)^\d{4}-\S+ [a-z]+: .*\n", "", demo.stderr) == ""
+    done = re.findall(r"(?m)^\S+ (\w+): done", demo.stderr)
+    assert "publish" in done
+    assert len(done) == len(set(done))
     command = demo.stdout.partition("  kinsplit ")[2].replace("\\\n", "")
     again = kinsplit(*shlex.split(command))
     assert again.returncode == 0
@@ -81,11 +85,25 @@ def test_a_dry_run_prints_the_plan(flags):
     printed = kinsplit(*flags, "--dry-run").stdout
     assert "3,000 rows in 3 shards" in printed
     assert re.search(r"Reads.*Scratch.*Tasks.*objects.*Memory.*core-hours", printed, re.DOTALL)
+    assert "read_rows" not in printed
+
+
+def test_a_dry_run_can_print_the_stages_and_what_each_needs(flags):
+    printed = kinsplit(*flags, "--dry-run", "--graph").stdout
+    lines = re.findall(r"(?m)^ ?(\d+) \w+: (\w+) +((?:\d+, )*\d+)? +(\d+) +[\d.]+$", printed)
+    names = {number: work for number, work, *_ in lines}
+    needs = {work: [names[n] for n in re.findall(r"\d+", inputs)] for _, work, inputs, _ in lines}
+    assert needs["read_rows"] == []
+    assert needs["group_rows"] == ["link_keys"]
+    assert needs["publish"] == needs["save_history"] == ["place_rows"]
+    assert f"Tasks      about {sum(int(tasks) for *_, tasks in lines)}," in printed
 
 
 @pytest.mark.slow
 def test_hash_seeds_and_vectorised_sorts_do_not_change_the_manifest(flags, tmp_path):
-    offered = [own["available"] for kinds in opt_func_info().values() for own in kinds.values()]
+    offered = [
+        target["available"] for kinds in opt_func_info().values() for target in kinds.values()
+    ]
     features = set(re.sub(r"baseline\(.*?\)", "", " ".join(offered)).split())
     plain = {"PYTHONHASHSEED": "2", "NPY_DISABLE_CPU_FEATURES": " ".join(features)}
     for name, environment in (("first", {"PYTHONHASHSEED": "1"}), ("second", plain)):

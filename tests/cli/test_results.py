@@ -14,9 +14,9 @@ pytestmark = pytest.mark.slow
 def call(flags, tmp_path):
     """The exit code, the result and the events of a run. Every line of the log must be JSON."""
 
-    def run(*extra, own=flags):
+    def run(*extra, base=flags):
         path = tmp_path / "results/result.json"
-        done = kinsplit(*own, *extra, "--result-file", path, "--log-format", "json")
+        done = kinsplit(*base, *extra, "--result-file", path, "--log-format", "json")
         events = list(map(json.loads, done.stderr.splitlines()))
         assert all(event.keys() >= {"time", "level", "event", "message"} for event in events)
         result = json.loads(path.read_text())
@@ -27,17 +27,19 @@ def call(flags, tmp_path):
 
 
 def test_success_and_the_same_job_again(call, flags, tmp_path):
-    result, events = call("--workers", 1, own=flags[:-2])
+    result, events = call("--workers", 1, base=flags[:-2])
     report = json.loads((tmp_path / "out/report.json").read_text())
     shared = {
-        own: report[own] for own in ("output", "fingerprint", "sizes", "guarantee", "warnings")
+        key: report[key] for key in ("output", "fingerprint", "sizes", "guarantee", "warnings")
     }
     shared |= {"latest": None, "unchanged": False}
     assert result == shared | {"status": "succeeded", "exit_code": 0, "error": None}
     assert [events[0]["event"], events[-1]["event"]] == ["plan", "done"]
-    assert {own["stage"] for own in events if own["event"] == "stage"} == report["timings"].keys()
-    codes = [own["code"] for own in events if own["event"] == "warning"]
-    assert codes == [own["code"] for own in report["warnings"]] != []
+    assert {event["stage"] for event in events if event["event"] == "stage"} == report[
+        "timings"
+    ].keys()
+    codes = [event["code"] for event in events if event["event"] == "warning"]
+    assert codes == [warning["code"] for warning in report["warnings"]] != []
 
     again, events = call()
     assert (again, events[0]["event"]) == (result, "already_done")
@@ -70,7 +72,7 @@ def test_a_failure_is_in_the_result_and_the_last_event(call, tmp_path, extra, co
 def test_a_store_that_is_down_exits_75(call, flags):
     down = servers.S3(f"http://127.0.0.1:{servers.free_port()}")
     result, events = call(
-        "--output", "s3://splits/v1", *down.flags, "--patience", "2s", own=flags[:-4]
+        "--output", "s3://splits/v1", *down.flags, "--patience", "2s", base=flags[:-4]
     )
     assert result["exit_code"] == 75
     assert "retry" in {event["event"] for event in events}

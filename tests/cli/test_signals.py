@@ -40,10 +40,10 @@ def lives_on(process):
 )
 def test_one_line_no_stray_process_and_finished_work_kept(flags, tmp_path, number, to_group, after):
     result = tmp_path / "result.json"
-    own = map(str, [*flags[:-2], "--workers", 1, "--result-file", result])
+    words = map(str, [*flags[:-2], "--workers", 1, "--result-file", result])
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     restore = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen([*COMMAND, *own], process_group=0, preexec_fn=restore, **pipes) as run:
+    with subprocess.Popen([*COMMAND, *words], process_group=0, preexec_fn=restore, **pipes) as run:
         next(line for line in run.stderr if after in line)
         time.sleep(0.1 if after == "plan:" else 0)
         family = psutil.Process(run.pid).children(recursive=True)

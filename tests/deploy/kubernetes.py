@@ -29,8 +29,8 @@ class Kubernetes:
         self.folder, self.configuration = folder, folder / "kubeconfig"
 
     def kubectl(self, *words, **options):
-        own = [f"--kubeconfig={self.configuration}", f"--cache-dir={self.folder}/cache"]
-        return run(program("kubectl"), *own, "--namespace=kinsplit", *words, **options)
+        flags = [f"--kubeconfig={self.configuration}", f"--cache-dir={self.folder}/cache"]
+        return run(program("kubectl"), *flags, "--namespace=kinsplit", *words, **options)
 
     def apply(self, document, *flags, **options):
         flags = ["--validate=strict", "--warnings-as-errors", "--filename=-", *flags]
@@ -64,13 +64,13 @@ class Kubernetes:
         (container,), environment = pod["spec"]["containers"], {}
         for source in container.get("envFrom", []):
             data = self.get("secret", source["secretRef"]["name"])["data"]
-            environment |= {name: base64.b64decode(own).decode() for name, own in data.items()}
+            environment |= {name: base64.b64decode(value).decode() for name, value in data.items()}
         fields = {f"metadata.labels['{k}']": v for k, v in pod["metadata"]["labels"].items()}
         fields["status.podIP"] = address
         service = r"(?P<service>[\w-]+)\.kinsplit\.svc\.cluster\.local:(?P<port>\d+)"
-        for own in container.get("env", []):
-            value = own.get("value") or fields[own["valueFrom"]["fieldRef"]["fieldPath"]]
-            environment[own["name"]] = re.sub(service, self._resolve, value)
+        for variable in container.get("env", []):
+            value = variable.get("value") or fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
+            environment[variable["name"]] = re.sub(service, self._resolve, value)
         return environment
 
     def _volumes(self, pod, image):
@@ -114,9 +114,9 @@ class Kubernetes:
         return code
 
 
-def _api_server(own, etcd):
+def _api_server(plane, etcd):
     """Writes the files that the API server and its clients need, and returns its flags."""
-    folder, port, token = own.folder, free_port(), secrets.token_hex()
+    folder, port, token = plane.folder, free_port(), secrets.token_hex()
     run(program("openssl"), "genrsa", "-out", folder / "accounts.key")
     (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
     cluster = {
@@ -131,7 +131,7 @@ def _api_server(own, etcd):
         "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
         "current-context": "test",
     }
-    own.configuration.write_text(json.dumps(configuration))
+    plane.configuration.write_text(json.dumps(configuration))
     return [
         f"--etcd-servers={etcd}",
         "--bind-address=127.0.0.1",
@@ -150,7 +150,7 @@ def _api_server(own, etcd):
 
 @contextmanager
 def control_plane(folder):
-    own, processes = Kubernetes(folder), []
+    cluster, processes = Kubernetes(folder), []
     etcd, api, manager = map(program, ["etcd", "kube-apiserver", "kube-controller-manager"])
     operator = locked_environment("operator", folder / "venv")
     (definitions,) = folder.glob("venv/lib/*/site-packages/dask_kubernetes/**/crds")
@@ -158,18 +158,18 @@ def control_plane(folder):
     with ExitStack() as stack:
 
         def start(name, *command):
-            options = {"log": folder / f"{name}.log", "env": {"KUBECONFIG": own.configuration}}
+            options = {"log": folder / f"{name}.log", "env": {"KUBECONFIG": cluster.configuration}}
             processes.append(stack.enter_context(started(*command, cwd=folder, **options)))
 
         urls = [f"--listen-client-urls={clients}", f"--advertise-client-urls={clients}"]
         start("etcd", etcd, *urls, f"--listen-peer-urls={peers}")
-        start("api", api, *_api_server(own, clients))
-        wait_for(lambda: own.kubectl("get", "--raw=/readyz", code=None).stdout == "ok")
-        own.kubectl("create", "--filename", definitions)
-        own.kubectl("wait", "--for=condition=Established", "crd", "--all", "--timeout=5m")
+        start("api", api, *_api_server(cluster, clients))
+        wait_for(lambda: cluster.kubectl("get", "--raw=/readyz", code=None).stdout == "ok")
+        cluster.kubectl("create", "--filename", definitions)
+        cluster.kubectl("wait", "--for=condition=Established", "crd", "--all", "--timeout=5m")
         flags = ["--secure-port=0", "--leader-elect=false", f"--controllers={_CONTROLLERS}"]
-        start("manager", manager, f"--kubeconfig={own.configuration}", *flags)
+        start("manager", manager, f"--kubeconfig={cluster.configuration}", *flags)
         module = "--module=dask_kubernetes.operator.controller"
         start("operator", operator / "kopf", "run", module, "--all-namespaces", "--standalone")
         assert_loopback_only(*processes)
-        yield own
+        yield cluster

@@ -69,7 +69,7 @@ def assert_loopback_only(*processes):
     hosts = set()
     for member in family:
         with suppress(psutil.NoSuchProcess):
-            hosts |= {own.laddr.ip for own in member.net_connections() if own.status == "LISTEN"}
+            hosts |= {link.laddr.ip for link in member.net_connections() if link.status == "LISTEN"}
     assert hosts
     assert not [host for host in hosts if not ipaddress.ip_address(host).is_loopback]
 

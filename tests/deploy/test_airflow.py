@@ -47,9 +47,16 @@ def airflow(tmp_path_factory):
 @pytest.fixture
 def execute(airflow, counted, proxy):
     def dag_run(job, date, code=0, series="s3://splits/airflow/"):
-        own = {"AIRFLOW_VAR_KINSPLIT_JOB": job, "AIRFLOW_VAR_KINSPLIT_PROGRAM": counted.program}
-        own |= airflow.environment | {"AIRFLOW_VAR_KINSPLIT_OUTPUTS": series} | proxy.s3.environment
-        return run(airflow.program, "dags", "test", "kinsplit_weekly", date, env=own, code=code)
+        variables = {
+            "AIRFLOW_VAR_KINSPLIT_JOB": job,
+            "AIRFLOW_VAR_KINSPLIT_PROGRAM": counted.program,
+        }
+        variables |= (
+            airflow.environment | {"AIRFLOW_VAR_KINSPLIT_OUTPUTS": series} | proxy.s3.environment
+        )
+        return run(
+            airflow.program, "dags", "test", "kinsplit_weekly", date, env=variables, code=code
+        )
 
     return dag_run
 

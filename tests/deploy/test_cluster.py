@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pytest
 from distributed import Client, Security
 
-from kinsplit.runtime.processes import WORKER_ENVIRONMENT
+from kinsplit.core.processes import WORKER_ENVIRONMENT
 from tests.deploy.programs import BIN, PATIENCE_S, ROOT, assert_loopback_only, run, started
 from tests.servers import free_port, program
 
@@ -59,9 +59,9 @@ def cluster(s3, tmp_path_factory):
 
     worker = partial(start, "worker", **s3.environment)
     with ExitStack() as stack:
-        own = [start("scheduler", "scheduler", "--protocol=tls", f"--port={port}")]
-        own += [worker(name, address, "--nthreads=1", "--memory-limit=2GiB") for name in "ab"]
-        processes = list(map(stack.enter_context, own))
+        starts = [start("scheduler", "scheduler", "--protocol=tls", f"--port={port}")]
+        starts += [worker(name, address, "--nthreads=1", "--memory-limit=2GiB") for name in "ab"]
+        processes = list(map(stack.enter_context, starts))
         security = Security(
             tls_ca_file=str(authority),
             tls_client_cert=str(certificates / "client.pem"),
@@ -93,9 +93,9 @@ def test_the_workers_are_set_up_like_local_ones(cluster):
         memory = dask_worker.memory_manager
         return dict(os.environ), memory.memory_pause_fraction, memory.memory_spill_fraction
 
-    for environment, pause, spill in cluster.client.run(settings).values():
+    for environment, pause, map_output in cluster.client.run(settings).values():
         assert {name: environment.get(name) for name in WORKER_ENVIRONMENT} == WORKER_ENVIRONMENT
-        assert pause is spill is False
+        assert pause is map_output is False
 
 
 def test_only_a_client_with_a_certificate_is_greeted(cluster):

@@ -18,7 +18,7 @@ for entry in instance.all_logs(instance.get_runs()[0].run_id):
     match entry.dagster_event_type:
         case dg.DagsterEventType.ASSET_MATERIALIZATION:
             record["version"] = data.materialization.tags["dagster/data_version"]
-            record |= {name: own.value for name, own in data.materialization.metadata.items()}
+            record |= {name: entry.value for name, entry in data.materialization.metadata.items()}
         case dg.DagsterEventType.ASSET_CHECK_EVALUATION:
             record |= {data.check_name: data.passed, "seal": data.metadata["seal"].value}
         case dg.DagsterEventType.STEP_UP_FOR_RETRY:
@@ -39,13 +39,19 @@ def materialise(dagster, counted, proxy, tmp_path):
     (tmp_path / "dagster.yaml").write_text("telemetry: {enabled: false}")
 
     def partition(job, key, code=0, series=None):
-        own = {"DAGSTER_HOME": tmp_path, "DAGSTER_DISABLE_TELEMETRY": 1} | proxy.s3.environment
-        own |= {"KINSPLIT_JOB": job, "KINSPLIT_OUTPUTS": series or f"s3://splits/dagster-{key}"}
-        own |= {"KINSPLIT_PROGRAM": counted.program}
+        variables = {
+            "DAGSTER_HOME": tmp_path,
+            "DAGSTER_DISABLE_TELEMETRY": 1,
+        } | proxy.s3.environment
+        variables |= {
+            "KINSPLIT_JOB": job,
+            "KINSPLIT_OUTPUTS": series or f"s3://splits/dagster-{key}",
+        }
+        variables |= {"KINSPLIT_PROGRAM": counted.program}
         command = [dagster / "dagster", "asset", "materialize", "--python-file", DEFINITIONS]
         command += ["--select=split", f"--partition={key}"]
-        run(*command, env=own, cwd=tmp_path, code=code)
-        return json.loads(run(dagster / "python", "-c", READ_RECORD, env=own).stdout)
+        run(*command, env=variables, cwd=tmp_path, code=code)
+        return json.loads(run(dagster / "python", "-c", READ_RECORD, env=variables).stdout)
 
     return partition
 

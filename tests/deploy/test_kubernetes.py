@@ -22,10 +22,10 @@ def manifest(name, old="", new=""):
 
 @pytest.fixture(scope="module")
 def kubernetes(tmp_path_factory):
-    with control_plane(tmp_path_factory.mktemp("kubernetes")) as own:
-        own.kubectl("apply", "--filename", MANIFESTS / "common.yaml")
-        wait_for(lambda: own.get("serviceaccounts"))
-        yield own
+    with control_plane(tmp_path_factory.mktemp("kubernetes")) as plane:
+        plane.kubectl("apply", "--filename", MANIFESTS / "common.yaml")
+        wait_for(lambda: plane.get("serviceaccounts"))
+        yield plane
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ def slurm(tmp_path_factory):
     (folder / "spool").mkdir()
     (folder / "key").write_bytes(os.urandom(128))
     (folder / "key").chmod(0o600)
-    own = Slurm(folder / "slurm.conf")
+    cluster = Slurm(folder / "slurm.conf")
     # The daemons listen on the address of their host's name, and leave processes of their own.
     alone = [program("unshare"), "--uts", "--pid", "--mount-proc", "--kill-child"]
     alone += ["sh", "-c", 'hostname localhost && "$@"', "sh"]
@@ -71,15 +71,15 @@ def slurm(tmp_path_factory):
     with ExitStack() as stack:
 
         def start(name, *flags):
-            options = {"log": folder / f"{name}.log", "env": own.environment}
+            options = {"log": folder / f"{name}.log", "env": cluster.environment}
             return stack.enter_context(started(*alone, program(name), *flags, **options))
 
         start("munged", *munge)
         wait_for((folder / "munge").exists)
         daemons = start("slurmctld", "-D"), start("slurmd", "-D")
-        wait_for(lambda: own.call("sinfo", "--noheader", "--format=%t", code=None) == "idle\n")
+        wait_for(lambda: cluster.call("sinfo", "--noheader", "--format=%t", code=None) == "idle\n")
         assert_loopback_only(*daemons)
-        yield own
+        yield cluster
 
 
 @pytest.fixture

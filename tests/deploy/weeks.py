@@ -18,7 +18,7 @@ class Weeks:
 
     def __init__(self, s3, folder, name):
         self._s3, self._folder, self._corpus = s3, folder, f"{name}-corpus"
-        self.settings = {own: f"s3://{self._corpus}/{own}" for own in ("metadata", "embeddings")}
+        self.settings = {name: f"s3://{self._corpus}/{name}" for name in ("metadata", "embeddings")}
         self.root = f"s3://{name}-series"
         for bucket in (self._corpus, self.root):
             s3.fs.mkdir(bucket)

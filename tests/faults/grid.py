@@ -5,12 +5,13 @@ import multiprocessing
 import os
 import signal
 import sys
+from collections import defaultdict
 from contextlib import contextmanager
 
 from kinsplit import Job, KinsplitError
-from kinsplit.events import log
-from kinsplit.scheduling import run_job
-from kinsplit.tuning import Tuning
+from kinsplit.config.tuning import Tuning
+from kinsplit.core.logs import log
+from kinsplit.pipelines.series_runs import run_job
 
 STAGES = [
     "rows",
@@ -24,8 +25,12 @@ STAGES = [
     "publish",
     "commit",
 ]
+#: For each stage, those that may run at the same time, and those that have ended when it begins.
+_OF_VECTORS = {"pairing", "fit", "search"}
+BESIDE = defaultdict(set, {"keys": _OF_VECTORS} | {stage: {"keys"} for stage in _OF_VECTORS})
+BEFORE = {stage: {*STAGES[:n]} - BESIDE[stage] for n, stage in enumerate(STAGES)}
 SETTINGS = {"label": "label", "group_by": ["album"], "threshold": 0.9}
-TUNING = Tuning(block_rows=400, exact_rows=0, cell_rows=100, sketch_length=16)
+TUNING = Tuning(partition_rows=400, exact_rows=0, cell_rows=100, sketch_length=16)
 PATIENCE_S = 120
 #: Its processes start in a fraction of a second, with kinsplit loaded.
 FORKS = multiprocessing.get_context("forkserver")

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from distributed import WorkerPlugin
 
-from kinsplit.runtime import calls, store
+from kinsplit.engine import worker as calls
+from kinsplit.storage import store
 
 
 class Hooks(WorkerPlugin):

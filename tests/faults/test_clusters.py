@@ -8,9 +8,9 @@ import pytest
 from distributed import Client, LocalCluster
 
 from kinsplit import Job, RetryError, SettingsError, __version__
-from kinsplit.runtime import checkup
-from kinsplit.runtime.cluster import LOOPBACK_ONLY, PROFILER, local_client
-from kinsplit.scheduling import run_job
+from kinsplit.engine import preflight
+from kinsplit.engine.cluster import LOOPBACK_ONLY, PROFILER, local_client
+from kinsplit.pipelines.series_runs import run_job
 from tests import servers
 from tests.faults.grid import TUNING
 
@@ -31,9 +31,9 @@ def refused(settings, steps, tmp_path):
 @contextmanager
 def after(code):
     """A cluster whose one worker has run some code."""
-    with local_client(1) as own:
-        own.run(exec, code, {})
-        yield own
+    with local_client(1) as started:
+        started.run(exec, code, {})
+        yield started
 
 
 def test_no_workers(refused):
@@ -61,24 +61,24 @@ def test_no_scheduler(refused):
     ],
 )
 def test_a_worker_without_this_kinsplit(refused, code, message):
-    with after(code) as own:
-        refused(own, SettingsError, rf"The worker tcp://\S+ {message}.*kinsplit {__version__}")
+    with after(code) as changed:
+        refused(changed, SettingsError, rf"The worker tcp://\S+ {message}.*kinsplit {__version__}")
 
 
 @pytest.mark.parametrize("is_on", [True, False])
 def test_a_profiler_that_can_freeze_a_worker_is_warned_of(caplog, is_on):
     with (
         dask.config.set({PROFILER: is_on}),
-        Client(processes=False, n_workers=1, set_as_default=False, **LOOPBACK_ONLY) as own,
+        Client(processes=False, n_workers=1, set_as_default=False, **LOOPBACK_ONLY) as inline,
     ):
-        checkup.warn_of_profilers(own)
+        preflight.warn_of_profilers(inline)
     assert (PROFILER in caplog.text) == (is_on and sys.version_info < (3, 12))
 
 
 def test_a_worker_that_sees_another_disk(refused):
-    code = "from kinsplit.runtime import store; store.stat = lambda url: None"
-    with after(code) as own:
-        refused(own, SettingsError, "cannot reach the storage. It does not see .*part-0")
+    code = "from kinsplit.storage import store; store.stat = lambda url: None"
+    with after(code) as changed:
+        refused(changed, SettingsError, "cannot reach the storage. It does not see .*part-0")
 
 
 def test_a_worker_without_a_way_to_the_store(refused, s3, monkeypatch):
@@ -86,9 +86,9 @@ def test_a_worker_without_a_way_to_the_store(refused, s3, monkeypatch):
     keys = {"key": servers.KEY, "secret": servers.SECRET}
     closed = f"http://127.0.0.1:{servers.free_port()}"
     monkeypatch.setenv("AWS_ENDPOINT_URL", s3.endpoint)
-    with after(f"import os; os.environ['AWS_ENDPOINT_URL'] = {closed!r}") as own:
+    with after(f"import os; os.environ['AWS_ENDPOINT_URL'] = {closed!r}") as changed:
         changes = {"output": "s3://unreached/out", "storage_option": keys, "patience": "1s"}
-        refused(own, RetryError, f"cannot reach the storage.*{closed}", **changes)
+        refused(changed, RetryError, f"cannot reach the storage.*{closed}", **changes)
     assert not s3.fs.find("unreached")
 
 
@@ -100,13 +100,15 @@ def test_a_scheduler_that_is_killed_is_worth_a_retry(run, settings, steps, asser
     )
     cli = [sys.executable, "-m", "dask"]
     with (
-        servers.running([*cli, "scheduler", "--host=127.0.0.1", f"--port={port}", *quiet]) as own,
+        servers.running(
+            [*cli, "scheduler", "--host=127.0.0.1", f"--port={port}", *quiet]
+        ) as scheduler,
         servers.running(
             [*cli, "worker", address, "--host=127.0.0.1", "--no-nanny", *quiet],
             DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED="False",
         ),
     ):
-        steps.actions["seal", None] = own.kill
+        steps.actions["seal", None] = scheduler.kill
         with pytest.raises(RetryError, match="The scheduler went away"):
             run_job(Job(**settings | {"scheduler": address, "patience": "10s"}), None, TUNING)
     run()

@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from kinsplit import OutputTakenError
-from kinsplit.output import commit
-from kinsplit.runtime import store
-from tests.faults.grid import PATIENCE_S, STAGES, driver, exit_code
+from kinsplit.stages.publish import commit
+from kinsplit.storage import store
+from tests.faults.grid import BEFORE, BESIDE, PATIENCE_S, STAGES, driver, exit_code
 from tests.steps import stamps
 
 every_stage = pytest.mark.parametrize("stage", STAGES)
@@ -57,8 +57,8 @@ def test_a_killed_driver_repeats_no_finished_stage_and_no_kept_task(
     assert_undisturbed()
     assert set(Counter(hooks.finished(f"{output}.work")).values()) == {1}
     stages = [record.fields for record in caplog.records if vars(record).get("event") == "stage"]
-    reused = {own["stage"] for own in stages if own["reused"]} - {"examples", "outlook"}
-    assert reused == set(STAGES[: STAGES.index(stage)]) or (stage == "commit" and not stages)
+    reused = {event["stage"] for event in stages if event["reused"]} - {"examples", "outlook"}
+    assert reused - BESIDE[stage] == BEFORE[stage] or (stage == "commit" and not stages)
 
 
 @every_stage
@@ -73,7 +73,7 @@ def test_a_driver_that_is_overtaken_stops_and_exits_0(
 
 
 @pytest.mark.parametrize("stage", ["search", "publish", "commit"])
-def test_drivers_with_their_own_scratch_give_one_result(
+def test_drivers_with_separate_scratch_give_one_result(
     paused, run, tmp_path, output, assert_undisturbed, stage
 ):
     with paused(stage, work=tmp_path / "own"):

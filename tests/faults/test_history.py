@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from kinsplit import Job
-from kinsplit.output.verify import verify
-from kinsplit.scheduling import run_job
+from kinsplit.pipelines.series_runs import run_job
+from kinsplit.stages.publish.verify import verify
 from tests import corpora
 from tests.faults.grid import SETTINGS, TUNING
 from tests.reference import rows_by_id
@@ -33,18 +33,18 @@ def grown(corpus, undisturbed, client, tmp_path_factory):
     rng, folder = np.random.default_rng(0), tmp_path_factory.mktemp("grown")
     ids = corpus.table["id"].to_pylist()
     columns = corpus.table.slice(5).to_pydict()
-    columns = {name: own + own[:40] for name, own in columns.items()}
+    columns = {name: values + values[:40] for name, values in columns.items()}
     columns["id"][-40:] = [f"new{n}" for n in range(40)]
     others = corpora.unrelated(rng, 20, 48)
     vectors = np.concatenate([corpus.vectors[5:], corpus.vectors[100:120], others])
-    own = corpora.write(folder, vectors, **columns).settings | SETTINGS
+    settings = corpora.write(folder, vectors, **columns).settings | SETTINGS
     pq.write_table(pa.table({"id_a": ids[10:30], "id_b": ids[30:50]}), folder / "pairs.parquet")
     np.save(folder / "theirs.npy", vectors[-3:])
-    own |= {"pairs": folder / "pairs.parquet", "reference_embeddings": folder / "theirs.npy"}
-    own |= {"previous": undisturbed.output, "independent": True}
-    report = run_job(Job(**own, output=folder / "calm"), client, TUNING)
+    settings |= {"pairs": folder / "pairs.parquet", "reference_embeddings": folder / "theirs.npy"}
+    settings |= {"previous": undisturbed.output, "independent": True}
+    report = run_job(Job(**settings, output=folder / "calm"), client, TUNING)
     assert report.previous.bridges
-    return own, folder / "calm"
+    return settings, folder / "calm"
 
 
 def assert_same(output, calm):
@@ -72,13 +72,13 @@ def test_a_run_that_resumes_repeats_no_finished_stage(run, grown, steps, output,
 
 
 def test_every_input_may_be_in_a_bucket(run, grown, s3, output):
-    own, calm = grown
+    settings, calm = grown
     s3.fs.mkdir("grown")
     urls = {"storage_option": s3.options, "output": "s3://grown/next"}
-    for name, path in own.items():
+    for name, path in settings.items():
         if isinstance(path, Path):
             urls[name] = f"s3://grown/{path.name}"
             s3.fs.put(str(path), urls[name], recursive=True)
-    assert "near" in run(**own | urls).timings
+    assert "near" in run(**settings | urls).timings
     s3.fs.get("grown/next", str(output), recursive=True)
     assert rows_by_id(output).equals(rows_by_id(calm))

@@ -2,10 +2,10 @@
 
 import pytest
 
-from kinsplit import inspecting
-from kinsplit.inspections import Audit, Calibration
-from tests.auditing import audits
+from kinsplit.config.inspections import Audit, Calibration
+from kinsplit.pipelines import inspecting
 from tests.faults.grid import SETTINGS, TUNING
+from tests.pipelines.audit import audits
 
 
 @pytest.mark.parametrize(

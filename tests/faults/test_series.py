@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 import kinsplit
-from kinsplit.output.verify import verify
-from kinsplit.runtime import store
-from kinsplit.scheduling import run_job
+from kinsplit.pipelines.series_runs import run_job
+from kinsplit.stages.publish.verify import verify
+from kinsplit.storage import store
 from tests import corpora
 from tests.faults.grid import PATIENCE_S, SETTINGS, TUNING, driver, exit_code
 from tests.faults.test_drivers import wait_until_idle
@@ -26,9 +26,9 @@ def root(tmp_path):
 def settings(corpus, client, root):
     """Of a series that has its first split."""
     client.wait_for_workers(2)
-    own = corpus.settings | SETTINGS | {"series": root, "scheduler": client.scheduler.address}
-    run_job(kinsplit.Job(**own), client, TUNING)
-    return own
+    given = corpus.settings | SETTINGS | {"series": root, "scheduler": client.scheduler.address}
+    run_job(kinsplit.Job(**given), client, TUNING)
+    return given
 
 
 def assert_one_chain(root, runs):
@@ -83,7 +83,7 @@ def test_a_run_that_dies_before_latest_json_is_announced_by_the_next(
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(store, "refresh", die)
+        patch.setattr(store, "write_latest", die)
         with pytest.raises(KeyboardInterrupt):
             run(seed=1)
     assert run(seed=1).unchanged

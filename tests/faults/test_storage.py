@@ -54,21 +54,21 @@ def test_a_bucket_gives_the_same_split_within_a_count_of_requests(
     plan = run().plan
     assert_undisturbed()
     requests, size = list(proxy.requests), stored_bytes(corpus.folder)
-    from_input = [own for own in requests if own.path.startswith(f"/{bucket}/in/")]
+    from_input = [r for r in requests if r.path.startswith(f"/{bucket}/in/")]
     # These shards are so small that the check of their pairing reads them whole.
-    assert sum(own.received_bytes for own in from_input) < 1.1 * plan.read_bytes < 6 * size
+    assert sum(r.received_bytes for r in from_input) < 1.1 * plan.read_bytes < 6 * size
     # The page is no scratch, and does not grow with the corpus. It is staged, and then placed.
     page = 2 * (output / "report.html").stat().st_size
-    assert sum(own.sent_bytes for own in requests) - page < 1.25 * plan.scratch_bytes
-    assert sum(own.received_bytes for own in requests) < 22 * size
+    assert sum(r.sent_bytes for r in requests) - page < 1.25 * plan.scratch_bytes
+    assert sum(r.received_bytes for r in requests) < 22 * size
     assert plan.requests < len(requests) < 780
-    assert {own.method for own in from_input} == {"GET", "HEAD"}
+    assert {r.method for r in from_input} == {"GET", "HEAD"}
 
     proxy.requests.clear()
     run()
     with pytest.raises(OutputTakenError):
         run(seed=1)
-    assert {own.method for own in proxy.requests} == {"GET", "HEAD"}
+    assert {r.method for r in proxy.requests} == {"GET", "HEAD"}
     assert len(proxy.requests) < 80
 
 
@@ -84,14 +84,15 @@ def test_a_bucket_gives_the_same_split_within_a_count_of_requests(
     ],
 )
 def test_a_passing_fault_in_every_stage(run, proxy, steps, assert_undisturbed, fault, methods):
-    struck, seen, most = Counter(), set(), 1 if fault == "timeout" else 8
+    steps.one_at_a_time()
+    struck, seen, limit = Counter(), set(), 1 if fault == "timeout" else 8
 
     def strike(request):
-        stage, own = steps.stages[-1] if steps.stages else "plan", (request.method, request.path)
+        stage, target = steps.stages[-1] if steps.stages else "plan", (request.method, request.path)
         is_listing = "list-type" in request.path and fault != "503"
-        if request.method not in methods or is_listing or own in seen or struck[stage] >= most:
+        if request.method not in methods or is_listing or target in seen or struck[stage] >= limit:
             return None
-        seen.add(own)
+        seen.add(target)
         struck[stage] += 1
         return fault
 

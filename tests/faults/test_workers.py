@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from kinsplit import RetryError
-from kinsplit.runtime.tasks import Stage
-from tests.faults.grid import STAGES
+from kinsplit.engine.executor import Executor
+from tests.faults.grid import BEFORE, STAGES
 
 every_stage = pytest.mark.parametrize("stage", STAGES)
 
@@ -23,7 +23,7 @@ def test_a_worker_killed_in_a_write(run, steps, hooks, client, assert_undisturbe
 
 
 def test_workers_that_leave_and_join_in_every_stage(run, client, monkeypatch, assert_undisturbed):
-    submit, cluster, replaced = Stage._submit, client.cluster, []
+    submit, cluster, replaced = Executor._submit, client.cluster, []
 
     def replace_one(stage, step, calls):
         futures = submit(stage, step, calls)
@@ -35,7 +35,7 @@ def test_workers_that_leave_and_join_in_every_stage(run, client, monkeypatch, as
         return futures
 
     before = set(client.nthreads())
-    monkeypatch.setattr(Stage, "_submit", replace_one)
+    monkeypatch.setattr(Executor, "_submit", replace_one)
     run()
     assert_undisturbed()
     assert set(STAGES) <= set(replaced)
@@ -44,20 +44,20 @@ def test_workers_that_leave_and_join_in_every_stage(run, client, monkeypatch, as
 
 @pytest.mark.parametrize("when", ["at once", "a step later"])
 def test_every_task_run_twice(run, hooks, output, monkeypatch, assert_undisturbed, when):
-    submit, again = Stage._submit, []
+    submit, again = Executor._submit, []
 
     def twice(stage, step, calls):
         if when == "at once":
-            own = [submit(stage, step, [call, call]) for call in calls]
-            stage.client.gather(own)
-            return [second for _, second in own]
+            pairs = [submit(stage, step, [call, call]) for call in calls]
+            stage.client.gather(pairs)
+            return [second for _, second in pairs]
         futures = submit(stage, step, calls)
         if again:
             stage.client.gather(submit(*again.pop()))
         again.append((stage, step, calls))
         return futures
 
-    monkeypatch.setattr(Stage, "_submit", twice)
+    monkeypatch.setattr(Executor, "_submit", twice)
     run()
     assert_undisturbed()
     runs = Counter(Counter(hooks.finished(f"{output}.work")).values())
@@ -75,7 +75,7 @@ def test_a_full_disk_is_worth_a_retry(run, steps, hooks, output, assert_undistur
     steps.stages.clear()
     run()
     assert_undisturbed()
-    assert not set(steps.stages) & set(STAGES[: STAGES.index(stage)][:5])
+    assert not set(steps.stages) & BEFORE[stage] & set(STAGES[:5])
 
 
 def test_a_cluster_that_loses_every_worker_is_worth_a_retry(run, steps, client, assert_undisturbed):

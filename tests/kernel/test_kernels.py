@@ -6,7 +6,7 @@ import pytest
 from kinsplit.kernel import exact, panels, projection, rounding, scan
 from kinsplit.kernel.nearest import Nearest
 from kinsplit.kernel.scan import Limits
-from kinsplit.kernel.sets import roots
+from kinsplit.kernel.union_find import roots
 from tests import corpora, reference
 
 
@@ -48,21 +48,21 @@ def test_the_scan_finds_exactly_the_codes_within_both_limits(seed):
     assert np.array_equal(found, np.triu(expected, 1) if is_triangle else expected)
 
 
-@pytest.mark.parametrize(("margin", "most"), [(0, 1), (900, 8), (70_000, 3)])
+@pytest.mark.parametrize(("margin", "max_cells"), [(0, 1), (900, 8), (70_000, 3)])
 @pytest.mark.parametrize("offers", [1, 5])
-def test_the_nearest_centroids_are_those_of_integer_arithmetic(margin, most, offers):
+def test_the_nearest_centroids_are_those_of_integer_arithmetic(margin, max_cells, offers):
     rng = np.random.default_rng(0)
     codes, centroids = extreme_codes(rng, 50, 160), extreme_codes(rng, 70, 128)
-    found = Nearest(codes, most, margin)
-    for own in np.array_split(np.arange(len(centroids)), offers):
-        found.offer(np.arange(len(codes)), panels.pack(centroids[own], 128), int(own[0]))
+    found = Nearest(codes, max_cells, margin)
+    for batch in np.array_split(np.arange(len(centroids)), offers):
+        found.offer(np.arange(len(codes)), panels.pack(centroids[batch], 128), int(batch[0]))
     wide = centroids.astype(np.int64)
     scores = codes[:, :128] @ wide.T - (wide**2).sum(axis=1) // 2
-    best = np.argsort(-scores, axis=1, kind="stable")[:, :most]
+    best = np.argsort(-scores, axis=1, kind="stable")[:, :max_cells]
     gaps = scores.max(axis=1)[:, None] - np.take_along_axis(scores, best, axis=1)
-    cells, own_gaps = found.result()
+    cells, found_gaps = found.result()
     assert np.array_equal(cells, np.where(gaps <= margin, best, -1))
-    assert np.array_equal(own_gaps[cells >= 0], gaps[cells >= 0])
+    assert np.array_equal(found_gaps[cells >= 0], gaps[cells >= 0])
 
 
 @pytest.mark.parametrize("length", [32, 1024])
@@ -79,16 +79,16 @@ def test_codes_are_rounded_as_numpy_rounds_them_and_stay_in_bounds(length):
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
-@pytest.mark.parametrize("width", [1, 37, 384])
-def test_whole_units_are_numpys_and_within_their_stated_error(dtype, width):
-    stored = np.random.default_rng(0).standard_normal((200, width)).astype(dtype)
+@pytest.mark.parametrize("dimensions", [1, 37, 384])
+def test_integer_units_are_numpys_and_within_their_stated_error(dtype, dimensions):
+    stored = np.random.default_rng(0).standard_normal((200, dimensions)).astype(dtype)
     x = stored.astype(np.float64)
     factor = 2**20 / np.abs(x).max(axis=1, keepdims=True)
     norms = np.sqrt((np.trunc(x * factor) ** 2).sum(axis=1, keepdims=True))
-    units = rounding.whole_units(stored)[0]
+    units = rounding.integer_units(stored)[0]
     assert np.array_equal(units, np.rint(x * (factor * (rounding.UNIT / norms))))
     errors = np.linalg.norm(units / rounding.UNIT - corpora.unit(x), axis=1)
-    assert errors.max() <= rounding.unit_error(width)
+    assert errors.max() <= rounding.unit_error(dimensions)
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
@@ -96,7 +96,7 @@ def test_only_finite_non_zero_vectors_are_usable(dtype):
     tiny, huge = np.finfo(dtype).smallest_subnormal, np.finfo(dtype).max
     x = np.array([[1, np.nan], [-np.inf, 1], [0, -0.0], [-huge, huge], [0, -tiny]], dtype)
     assert rounding.usable(x).tolist() == [False, False, False, True, True]
-    assert rounding.whole_units(x)[0].tolist() == [[0, 0]] * 3 + [[-2896, 2896], [0, -4096]]
+    assert rounding.integer_units(x)[0].tolist() == [[0, 0]] * 3 + [[-2896, 2896], [0, -4096]]
 
 
 def test_every_float16_is_read_exactly():
@@ -128,11 +128,13 @@ def test_pairs_join_sets_and_joined_rows_are_skipped():
     assert roots(sets, np.arange(4)).tolist() == [0, 0, 0, 3]
 
 
-@pytest.mark.parametrize(("rows", "width", "length"), [(0, 8, 32), (13, 1, 32), (50, 385, 160)])
-def test_a_projection_is_the_exact_product(rows, width, length):
+@pytest.mark.parametrize(
+    ("rows", "dimensions", "length"), [(0, 8, 32), (13, 1, 32), (50, 385, 160)]
+)
+def test_a_projection_is_the_exact_product(rows, dimensions, length):
     rng = np.random.default_rng(0)
-    basis = np.rint(2048 * corpora.unrelated(rng, length, width)).T
+    basis = np.rint(2048 * corpora.unrelated(rng, length, dimensions)).T
     # Rows along a column have the largest sums.
-    x = np.concatenate([basis.T, -basis.T, corpora.unrelated(rng, 9, width)])
-    units = rounding.whole_units(rng.permutation(x)[:rows])[0]
+    x = np.concatenate([basis.T, -basis.T, corpora.unrelated(rng, 9, dimensions)])
+    units = rounding.integer_units(rng.permutation(x)[:rows])[0]
     assert np.array_equal(projection.onto(basis)(units), units.astype(int) @ basis.astype(int))

@@ -31,10 +31,10 @@ def python(features, *arguments, **environment):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [own.name for own in FASTEST_FIRST if own.needs < INSTRUCTIONS.needs]
+    "name", [choice.name for choice in FASTEST_FIRST if choice.needs < INSTRUCTIONS.needs]
 )
 def test_the_kernels_pass_their_tests_with_each_slower_set_of_instructions(name):
-    features = [own for own in PROCESSORS[name] if own in FEATURES]
+    features = [feature for feature in PROCESSORS[name] if feature in FEATURES]
     assert python(features, "-c", SCAN + "print(target.INSTRUCTIONS.name)").strip() == name
     python(features, "-m", "pytest", Path(__file__).with_name("test_kernels.py"))
 

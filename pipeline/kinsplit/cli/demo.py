@@ -8,13 +8,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import kinsplit
-from kinsplit.arrays import Mask
 from kinsplit.cli import demo_corpus, progress
 from kinsplit.cli.demo_corpus import DemoCorpus
 from kinsplit.cli.summary import summary
-from kinsplit.errors import SettingsError
-from kinsplit.job import Job
-from kinsplit.settings import flag
+from kinsplit.config import keywords
+from kinsplit.config.job import Job
+from kinsplit.config.settings import flag
+from kinsplit.core.arrays import Mask
+from kinsplit.core.errors import SettingsError
 
 _THRESHOLD = 0.9
 
@@ -30,12 +31,13 @@ def leaking_rows(corpus: DemoCorpus, test: Mask, train: Mask) -> int:
 
 
 def show_demo(folder: Path) -> str:
+    """Write the demo corpus into a folder, split it, and return the text to print."""
     corpus = demo_corpus.make()
     try:
         demo_corpus.write(corpus, str(folder))
     except OSError as error:
         raise SettingsError(f"Cannot write to {folder}: {error.strerror}. Name another.") from None
-    settings = {
+    settings: keywords.Job = {
         "metadata": folder / "metadata",
         "embeddings": folder / "embeddings",
         "threshold": _THRESHOLD,
@@ -60,14 +62,7 @@ def show_demo(folder: Path) -> str:
     }
     flags = [f"{flag(name)} {shlex.quote(str(value))}" for name, value in settings.items()]
     lines = [" ".join(flags[first:end]) for first, end in ((0, 2), (2, 6), (6, None))]
-    return "\n".join(
-        [
-            summary(report),
-            "",
-            "Test rows with a near-duplicate or a frame of their video in train, by brute force:",
-            *(f"  {name:<15}{count:>6,} of {test.sum():,}" for name, count in leaks.items()),
-            "",
-            "The command to adapt to your corpus:",
-            "  kinsplit run " + " \\\n      ".join(lines),
-        ]
-    )
+    command = "The command to adapt to your corpus:\n  kinsplit run " + " \\\n      ".join(lines)
+    title = "Test rows with a near-duplicate or a frame of their video in train, by brute force:"
+    counts = (f"  {name:<15}{count:>6,} of {test.sum():,}" for name, count in leaks.items())
+    return "\n".join([summary(report), "", title, *counts, "", command])

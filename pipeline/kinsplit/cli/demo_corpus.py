@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from kinsplit.arrays import Array, Floats
-from kinsplit.errors import OutputTakenError
-from kinsplit.runtime import store
+from kinsplit.core.arrays import Array, Floats
+from kinsplit.core.errors import OutputTakenError
+from kinsplit.storage import store
 
 _PHOTOS, _COPIES, _VIDEOS, _FRAMES = 18_000, 6_000, 1_000, 6
-_WIDTH, _SHARDS = 96, 4
+_DIMENSIONS, _SHARDS = 96, 4
 _SPECIES = {"deer": 0.35, "fox": 0.25, "boar": 0.2, "badger": 0.15, "lynx": 0.05}
 _DAY_S = 86_400
 
@@ -31,10 +31,11 @@ def _unit(x: Floats) -> Floats:
 
 
 def make() -> DemoCorpus:
+    """Return the demo corpus, which is the same every time."""
     rng = np.random.default_rng(0)
 
     def noise(rows: int) -> Floats:
-        return _unit(rng.standard_normal((rows, _WIDTH)) / np.sqrt(np.arange(_WIDTH) + 8))
+        return _unit(rng.standard_normal((rows, _DIMENSIONS)) / np.sqrt(np.arange(_DIMENSIONS) + 8))
 
     scenes = _PHOTOS + _VIDEOS
     species = rng.choice(len(_SPECIES), scenes, p=list(_SPECIES.values()))
@@ -67,17 +68,17 @@ def make() -> DemoCorpus:
 
 
 def predictions(corpus: DemoCorpus) -> bytes:
-    """Those of a made-up model, as CSV. It gets a video's frames all right or all wrong."""
+    """Return a made-up model's predictions as CSV. It guesses for all of a video or for none."""
     rng, rows = np.random.default_rng(1), len(corpus.video)
-    lots = np.where(corpus.video < 0, rng.random(rows), rng.random(_VIDEOS)[corpus.video])
-    guesses = np.where(lots < 0.15, "deer", corpus.table["species"].to_numpy())
+    random_keys = np.where(corpus.video < 0, rng.random(rows), rng.random(_VIDEOS)[corpus.video])
+    guesses = np.where(random_keys < 0.15, "deer", corpus.table["species"].to_numpy())
     sink = io.BytesIO()
     pyarrow.csv.write_csv(pa.table({"id": corpus.table["id"], "prediction": guesses}), sink)
     return sink.getvalue()
 
 
 def write(corpus: DemoCorpus, folder: str) -> None:
-    """Write the shards. Those of an earlier demo stay as they are, and so does anything else."""
+    """Write the shards and predictions. Raises `OutputTakenError` rather than replace a file."""
     for number, rows in enumerate(np.array_split(np.arange(len(corpus.table)), _SHARDS)):
         metadata, embeddings = io.BytesIO(), io.BytesIO()
         pq.write_table(corpus.table.take(rows), metadata)

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import psutil
 
-from kinsplit.errors import InterruptError
-from kinsplit.runtime.processes import INTERRUPTS
+from kinsplit.core.errors import InterruptError
+from kinsplit.core.processes import INTERRUPTS
 
 #: Kubernetes and Slurm send SIGKILL after 30 s.
 _GRACE_S = 10
@@ -33,6 +33,7 @@ def _interrupt(number: int, _: object) -> None:
 
 
 def raise_on_signals() -> None:
+    """Make Ctrl-C and SIGTERM raise `InterruptError`, and end the process soon after anyway."""
     for number in INTERRUPTS:
         # A shell has its background jobs ignore Ctrl-C.
         if signal.getsignal(number) != signal.SIG_IGN:

@@ -10,13 +10,13 @@ from pathlib import Path
 import rich_click as click
 
 import kinsplit
-from kinsplit.cli import interrupts, jobs, options, progress, uses
-from kinsplit.errors import InterruptError, KinsplitError, SettingsError
-from kinsplit.events import tell
-from kinsplit.job import Job
-from kinsplit.outcome import Outcome
-from kinsplit.presenting.tables import printable
-from kinsplit.storage_options import scrubbed
+from kinsplit.cli import interrupts, job_commands, options, progress, split_commands
+from kinsplit.config.job import Job
+from kinsplit.config.storage_options import scrubbed
+from kinsplit.core.errors import InterruptError, KinsplitError, SettingsError
+from kinsplit.core.logs import log_event
+from kinsplit.pipelines.result_file import Outcome
+from kinsplit.reporting.text_tables import printable
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -25,10 +25,9 @@ def cli() -> None:
     """Split an image corpus into train, validation and test sets that do not leak."""
 
 
-for command in (jobs.run, jobs.audit, jobs.calibrate, uses.explain, uses.verify):
-    cli.add_command(command)
-for command in (uses.size, uses.score, uses.stats, uses.export, uses.history):
-    cli.add_command(command)
+for module in (job_commands, split_commands):
+    for command in module.COMMANDS:
+        cli.add_command(command)
 
 
 @cli.command()
@@ -41,7 +40,7 @@ def demo(folder: Path) -> None:
 
 
 def _fail(error: BaseException, begun: list[Job]) -> int:
-    """Tell of a failure in the form that was asked for, even if the settings are what failed."""
+    """Report a failure in the requested format, even of bad settings. Return the exit code."""
     usage = None
     if isinstance(error, click.ClickException):
         usage = error
@@ -62,16 +61,20 @@ def _fail(error: BaseException, begun: list[Job]) -> int:
     message = scrubbed("".join(traceback.format_exception(error))) if is_bug else str(error)
     if given.get("log_format") == "json":
         progress.log_json()
-        tell(outcome.status, message, logging.ERROR, exit_code=outcome.exit_code)
+        log_event(outcome.status, message, logging.ERROR, exit_code=outcome.exit_code)
     elif usage:
         usage.show()
     else:
-        click.echo("Error: " * isinstance(error, KinsplitError) + printable(message), err=True)
+        prefix = "Error: " if isinstance(error, KinsplitError) else ""
+        click.echo(prefix + printable(message), err=True)
     return outcome.exit_code or 1
 
 
 def main() -> None:
+    """Run the command that `sys.argv` names, and exit with its code."""
     begun: list[Job] = []
+    # By default, the collector would go through all that Dask and numba load several times.
+    gc.set_threshold(50_000)
     try:
         interrupts.raise_on_signals()
         code = cli.main(prog_name="kinsplit", standalone_mode=False, obj=begun)

@@ -4,16 +4,16 @@ import re
 import tomllib
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import timedelta
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, get_origin
 
 import rich_click as click
 
-from kinsplit import storage_options
-from kinsplit.errors import SettingsError
-from kinsplit.job import Job
-from kinsplit.settings import Settings, flag, given
+from kinsplit.config import storage_options
+from kinsplit.config.documentation import help_text
+from kinsplit.config.job import Job
+from kinsplit.config.settings import Settings, flag, given
+from kinsplit.core.errors import SettingsError
 
 _MAX_JOB_FILE_BYTES = 2**24
 
@@ -21,9 +21,7 @@ _MAX_JOB_FILE_BYTES = 2**24
 def _only_value(_: click.Context, option: click.Parameter, values: Sequence[str]) -> str | None:
     """By itself, click would keep the last value and silently drop the others."""
     if len(values) > 1:
-        raise click.UsageError(
-            f"{option.opts[0]} takes one value, and is given {len(values)} times."
-        )
+        raise click.UsageError(f"{option.opts[0]} takes one value, but has {len(values)}.")
     return values[0] if values else None
 
 
@@ -31,33 +29,24 @@ def options_of(model: type[Settings]) -> list[click.Parameter]:
     """One option for each setting. All arrive as text, for the model to validate."""
     options: list[click.Parameter] = []
     for name in model.names().values():
-        field = model.model_fields[name]
-        about, text = model.describe(name), str(field.description)
-        is_repeatable = get_origin(field.annotation) is tuple
-        if get_origin(field.annotation) is Literal:
-            text += f" One of: {', '.join(get_args(field.annotation))}."
-        if field.is_required():
-            text += " Required."
-        elif isinstance(field.default, timedelta) and field.default:
-            text += f" Default: {field.default.seconds}s."
-        elif field.default:
-            text += f" Default: {field.default}."
-        options.append(
-            click.RichOption(
-                [flag(field.alias or name)],
-                is_flag=field.annotation is bool,
-                multiple=field.annotation is not bool,
-                callback=None if is_repeatable or field.annotation is bool else _only_value,
-                default=None,
-                metavar=about["metavar"] or (None if field.annotation is bool else "CHOICE"),
-                help=text + " Repeatable." * is_repeatable,
-                panel=about["topic"],
-            )
+        field, about = model.model_fields[name], model.describe(name)
+        is_flag, is_repeatable = field.annotation is bool, get_origin(field.annotation) is tuple
+        option = click.RichOption(
+            [flag(field.alias or name)],
+            is_flag=is_flag,
+            multiple=not is_flag,
+            callback=None if is_repeatable or is_flag else _only_value,
+            default=None,
+            metavar=about["metavar"] or (None if is_flag else "CHOICE"),
+            help=help_text(field) + (" Repeatable." if is_repeatable else ""),
+            panel=about["topic"],
         )
+        options.append(option)
     return options
 
 
 def read_job_file(path: Path) -> dict[str, Any]:
+    """Return the settings in a TOML file. Raises `SettingsError` if it cannot be read."""
     try:
         if path.stat().st_size > _MAX_JOB_FILE_BYTES:
             raise SettingsError(f"{path} is too large for a job file. Name data with --metadata.")
@@ -77,6 +66,7 @@ def read_job_file(path: Path) -> dict[str, Any]:
 
 
 def storage_option(options: Sequence[str]) -> tuple[str, ...]:
+    """Return `--storage-option` values in canonical form. Raises `SettingsError` for a bad one."""
     try:
         return storage_options.normalised(options)
     except ValueError as error:
@@ -96,19 +86,23 @@ def salvage(command: click.Command, arguments: list[str]) -> dict[str, str]:
 
 
 def flagged(flags: dict[str, Any]) -> dict[str, Any]:
+    """Return the flags that were given. Raises `SettingsError` for a bad storage option."""
     # After a space a secret is taken for an argument, and an error about that would show it.
     storage_option(flags.get("storage_option", ()))
     return given(flags)
 
 
 def make_job(job_file: Path | None, flags: dict[str, Any]) -> Job:
-    """Flags override the file. A repeatable flag replaces the file's whole list."""
-    own = flagged(flags)
-    return Job(**(read_job_file(job_file) if job_file else {}) | own)
+    """Make a job from a file and flags. A flag replaces the file's value, even a whole list."""
+    overrides = flagged(flags)
+    return Job(**(read_job_file(job_file) if job_file else {}) | overrides)
 
 
 def inspected(model: type[Settings], job_file: Path | None) -> dict[str, Any]:
-    """A file's settings for `audit` or `calibrate`. `run`'s file keeps its output to itself."""
+    """Return a job file's settings for `audit` or `calibrate`.
+
+    A file that was written for `run` gives neither its `output` nor its `result_file`.
+    """
     settings = read_job_file(job_file) if job_file else {}
     unused = Job.names().keys() - model.names().keys()
     if settings.keys() <= Job.names().keys():

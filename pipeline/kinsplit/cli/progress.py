@@ -8,19 +8,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 
+from rich import progress
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TaskID,
-    TextColumn,
-    TimeElapsedColumn,
-)
 
-from kinsplit.events import log
-from kinsplit.presenting.tables import printable
-from kinsplit.storage_options import scrubbed
+from kinsplit.config.storage_options import scrubbed
+from kinsplit.core.logs import log
+from kinsplit.reporting.text_tables import printable
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -30,20 +23,29 @@ def _event(record: logging.LogRecord) -> str:
 
 
 class _Bars(logging.Handler):
-    def __init__(self, bars: Progress) -> None:
+    """A bar for each stage, which adds up its running steps. `logging` locks around `emit`."""
+
+    def __init__(self, bars: progress.Progress) -> None:
         super().__init__()
         self._bars = bars
-        self._stages: dict[str, TaskID] = {}
+        self._ids: dict[str, progress.TaskID] = {}
+        #: For each stage, the tasks (done, total) of each step that is still running.
+        self._steps: dict[str, dict[str, tuple[int, int]]] = {}
+
+    def _update(self, stage: str, step: str, done: int, total: int, **_: object) -> None:
+        if stage not in self._ids:
+            self._ids[stage] = self._bars.add_task(stage, step=step)
+        steps = self._steps.get(stage, {}) | {step: (done, total)}
+        self._steps[stage] = {name: tasks for name, tasks in steps.items() if tasks[0] < tasks[1]}
+        done, total = map(sum, zip(*steps.values(), strict=True))
+        self._bars.update(self._ids[stage], completed=done, total=total, step=", ".join(steps))
 
     def emit(self, record: logging.LogRecord) -> None:
         if _event(record) == "progress":
-            own = vars(record)["fields"]
-            if (stage := own["stage"]) not in self._stages:
-                self._stages[stage] = self._bars.add_task(stage, step=own["step"])
-            self._bars.update(
-                self._stages[stage], completed=own["done"], total=own["total"], step=own["step"]
-            )
-        elif record.levelno >= logging.INFO and _event(record) != "stage":
+            self._update(**vars(record)["fields"])
+        elif _event(record) == "stage":
+            self._steps.pop(vars(record)["fields"]["stage"], None)
+        elif record.levelno >= logging.INFO:
             self._bars.console.print(printable(record.getMessage()), markup=False, highlight=False)
 
 
@@ -64,18 +66,21 @@ class _Json(logging.Formatter):
 
 
 class _Lines(logging.StreamHandler):  # type: ignore[type-arg]
-    """Every message, the count of tasks now and then, and other libraries' warnings."""
+    """Every message, other libraries' warnings, and now and then each stage's count of tasks."""
 
     def __init__(self, formatter: logging.Formatter) -> None:
         super().__init__(sys.stderr)
         self.setFormatter(formatter)
-        self._last_line = time.monotonic()
+        #: When each stage began or last had a line. With one clock, a busy stage would hide others.
+        self._last_lines: dict[str, float] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
-        is_due = time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES
-        least = logging.INFO if record.name == log.name else logging.WARNING
-        if record.levelno >= least or (is_due and _event(record) == "progress"):
-            self._last_line = time.monotonic()
+        if _event(record) == "progress":
+            stage, now = vars(record)["fields"]["stage"], time.monotonic()
+            if now - self._last_lines.setdefault(stage, now) >= _SECONDS_BETWEEN_LINES:
+                self._last_lines[stage] = now
+                super().emit(record)
+        elif record.levelno >= (logging.INFO if record.name == log.name else logging.WARNING):
             super().emit(record)
 
 
@@ -88,16 +93,16 @@ def log_json() -> None:
 
 @contextmanager
 def shown() -> Iterator[None]:
-    """Progress as text."""
+    """Show progress on standard error, as bars or lines of text, while the context lasts."""
     with ExitStack() as stack:
         handler: logging.Handler = _Lines(_Text())
         if sys.stderr.isatty():
-            bars = Progress(
-                TextColumn("{task.description:8}"),
-                BarColumn(),
-                MofNCompleteColumn(),
-                TextColumn("{task.fields[step]:12}"),
-                TimeElapsedColumn(),
+            bars = progress.Progress(
+                progress.TextColumn("{task.description:8}"),
+                progress.BarColumn(),
+                progress.MofNCompleteColumn(),
+                progress.TextColumn("{task.fields[step]:12}"),
+                progress.TimeElapsedColumn(),
                 console=Console(stderr=True),
                 transient=True,
                 redirect_stdout=False,

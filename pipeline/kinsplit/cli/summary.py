@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pydantic import BaseModel
 from rich.filesize import decimal
 
-from kinsplit.inspection_reports import AuditReport, CalibrationReport
-from kinsplit.presenting import tables
-from kinsplit.presenting.tables import Table, brief, printable
-from kinsplit.report import Findings, Notice, Report
+from kinsplit.reporting import text_tables
+from kinsplit.reporting.text_tables import Table, brief, printable
+from kinsplit.results.inspection_reports import AuditReport, CalibrationReport
+from kinsplit.results.report import Findings, PlannedStage, Report, ReportWarning
 
 _WIDTH = 100
 _SHOWN_STEP = 5
@@ -20,6 +20,7 @@ def as_json(answer: BaseModel) -> str:
 
 
 def entry(title: str, text: str) -> str:
+    """Return a title and its text, wrapped to the screen with a hanging indent."""
     return textwrap.fill(
         printable(text),
         _WIDTH,
@@ -31,20 +32,21 @@ def entry(title: str, text: str) -> str:
 
 
 def aligned(table: Table) -> list[str]:
-    """With an empty line after it."""
+    """Return a table's lines, with aligned columns and an empty line at the end."""
     first, *others = zip(*table, strict=True)
     width = max(10, *map(len, first))
-    cells = ([cell.rjust(max(map(len, own))) for cell in own] for own in others)
+    cells = ([cell.rjust(max(map(len, column))) for cell in column] for column in others)
     lines = zip((name.ljust(width) for name in first), *cells, strict=True)
     return [*("  ".join(line).rstrip() for line in lines), ""]
 
 
-def warned(warnings: Sequence[Notice]) -> list[str]:
-    return [entry("Warning", f"{own.message} {own.remedy}") for own in warnings]
+def warned(warnings: Sequence[ReportWarning]) -> list[str]:
+    """Return an entry for each warning, with its remedy."""
+    return [entry("Warning", f"{warning.message} {warning.remedy}") for warning in warnings]
 
 
 def _ending(report: Findings) -> list[str]:
-    page = [entry("Page", f"{report.output}/report.html")] * bool(report.output)
+    page = [entry("Page", f"{report.output}/report.html")] if report.output else []
     return page + warned(report.warnings)
 
 
@@ -53,23 +55,20 @@ def _rough(count: int) -> str:
 
 
 def _plan(report: Report) -> list[str]:
-    inputs, plan = report.inputs, report.plan
+    inputs, plan, size = report.inputs, report.plan, decimal(report.inputs.bytes)
     vectors = f"{inputs.dimensions:,} dimensions" if inputs.dimensions else "no vectors"
     rows = f"about {_rough(inputs.rows)}" if inputs.rows_are_estimated else f"{inputs.rows:,}"
+    held_out = f"about {plan.held_out_rows:,} rows. With groups, --half-width needs more"
     lines = [
-        "Dry run: the headers are in order, and nothing was written.",
-        entry(
-            "Input",
-            f"{rows} rows in {inputs.shards:,} shards, {vectors}, {decimal(inputs.bytes)}",
-        ),
-        entry(
-            "Held out", f"about {plan.held_out_rows:,} rows; groups make the formula's sets larger"
-        ),
+        "Dry run: the file headers are fine. Nothing was written.",
+        entry("Input", f"{rows} rows in {inputs.shards:,} shards, {vectors}, {size}"),
+        entry("Held out", held_out),
     ]
     if plan.cells:
         how = "exact" if plan.cells == 1 else f"{plan.cells:,} cells"
-        lines.append(entry("Search", f"{how}, about {plan.search_comparisons:.1e} comparisons"))
-        lines.append(entry("Seal", f"about {plan.seal_comparisons:.1e} comparisons"))
+        search, seal = plan.search_comparisons, plan.seal_comparisons
+        lines.append(entry("Search", f"{how}, about {search:.1e} comparisons"))
+        lines.append(entry("Seal", f"exact verification, about {seal:.1e} comparisons"))
     hours = f"{plan.core_hours:,.0f}" if plan.core_hours >= 10 else f"{plan.core_hours:.2g}"
     estimates = {
         "Reads": f"{decimal(plan.read_bytes)} of input",
@@ -79,61 +78,73 @@ def _plan(report: Report) -> list[str]:
         "Memory": f"{decimal(plan.worker_bytes)} for each one-thread worker",
         "Time": f"{hours} core-hours",
     }
-    return lines + [entry(title, f"about {text}") for title, text in estimates.items()]
+    lines += [entry(title, f"about {text}") for title, text in estimates.items()]
+    return [*lines, "", *_graph(plan.stages)] if plan.stages else lines
+
+
+def _graph(stages: Sequence[PlannedStage]) -> list[str]:
+    table = [["stage", "needs", "tasks", "core-seconds"]]
+    for number, stage in enumerate(stages, 1):
+        name, needs = f"{number:2} {stage.name}: {stage.work}", ", ".join(map(str, stage.inputs))
+        table.append([name, needs, f"{stage.tasks:,}", f"{stage.core_seconds:,.1f}"])
+    return aligned(table)
+
+
+def _sizes(report: Report | AuditReport) -> list[str]:
+    """Return the table of sets. The line below it says what a half-width is, if it has one."""
+    table = text_tables.sizes(report)
+    gloss = f"{'':11}The half-width is the margin of error of a score on the set."
+    return [*aligned(table)[:-1], gloss, ""] if "half-width" in table[0] else aligned(table)
 
 
 def summary(report: Report) -> str:
+    """Return what `kinsplit run` prints: the result or, after a dry run, the plan."""
     if report.guarantee is None:
         return "\n".join(_plan(report) + warned(report.warnings))
-    title, notes = (
-        f"{report.inputs.rows:,} rows split into {report.output}",
-        tables.run_notes(report),
-    )
+    title = f"{report.inputs.rows:,} rows split into {report.output}"
+    notes = text_tables.run_notes(report)
     if report.unchanged:
         title = f"Nothing changed, so no new split is written. The latest is {report.output}"
         notes = []
-    lines = [printable(title), "", *aligned(tables.sizes(report))]
+    lines = [printable(title), "", *_sizes(report)]
     notes = [*notes, ("Guarantee", report.guarantee.statement)]
-    return "\n".join([*lines, *(entry(*own) for own in notes), *_ending(report)])
+    return "\n".join([*lines, *(entry(*note) for note in notes), *_ending(report)])
 
 
 def of_audit(report: AuditReport) -> str:
     lines = [entry("Passed" if report.passed else "Leaks", report.verdict), ""]
-    lines += aligned(tables.leaks(report)) + aligned(tables.sizes(report))
-    lines += [entry(*own) for own in tables.audit_notes(report).items()]
-    leaks = any(own.rows for own in report.leaks.values())
-    if leaks:
+    lines += aligned(text_tables.leaks(report)) + _sizes(report)
+    lines += [entry(*note) for note in text_tables.audit_notes(report).items()]
+    if any(leaks.rows for leaks in report.leaks.values()):
         where = f"{report.output}/leaks has each leaking row with its closest partner."
-        lines.append(
-            entry("Rows", where if report.output else "--output lists them, and a repair.")
-        )
+        advice = "Pass --output to list the leaking rows, and to get a command that repairs them."
+        lines.append(entry("Rows", where if report.output else advice))
     lines += _ending(report)
     if report.repair:
-        lines += ["", f"{tables.repair_title(report)}:", f"  {printable(report.repair)}"]
+        lines += ["", f"{text_tables.repair_title(report)}:", f"  {printable(report.repair)}"]
     return "\n".join(lines).rstrip()
 
 
 def of_calibration(report: CalibrationReport) -> str:
+    """Return what `kinsplit calibrate` prints: some thresholds, sample pairs and a suggestion."""
     best, given = report.suggested_threshold, report.settings["threshold"]
     rows = [
-        own
-        for n, own in enumerate(report.thresholds)
-        if not (n and round(own.threshold * 100) % _SHOWN_STEP)
-        or own.threshold in (given, 0.98)
-        or (best and abs(own.threshold - best) < 0.015)
+        row
+        for n, row in enumerate(report.thresholds)
+        if not (n and round(row.threshold * 100) % _SHOWN_STEP)
+        or row.threshold in (given, 0.98)
+        or (best and abs(row.threshold - best) < 0.015)
     ]
-    lines = aligned(tables.thresholds(report, rows))
-    if pairs := [own[len(own) // 2] for own in tables.bands(report.examples.pairs).values()]:
-        cells = [
-            [
-                f"{p.similarity:.3f}",
-                *(brief(v, 22) for r in (p.a, p.b) for v in (r.id, r.label or "")),
-            ]
-            for p in pairs
-        ]
-        lines += aligned(tables.filled([["cosine", "id", "label", "id", "label"], *cells]))
-    lines += [entry("Estimates", note) for note in tables.calibration_notes(report)]
+    lines = aligned(text_tables.thresholds(report, rows))
+    table = [["cosine", "id", "label", "id", "label"]]
+    for band in text_tables.bands(report.examples.pairs).values():
+        pair = band[len(band) // 2]
+        cells = (brief(text, 22) for row in (pair.a, pair.b) for text in (row.id, row.label or ""))
+        table.append([f"{pair.similarity:.3f}", *cells])
+    if table[1:]:
+        lines += aligned(text_tables.filled(table))
+    lines += [entry("Estimates", note) for note in text_tables.calibration_notes(report)]
     lines.append(entry(f"Try {best:g}" if best else "No choice", report.reason))
     if not (report.output and report.settings["image_column"]):
-        lines.append(entry("By eye", "--output and --image-column show sample pairs side by side."))
+        lines.append(entry("Pictures", "Pass --output and --image-column to see sample pairs."))
     return "\n".join(lines + _ending(report))

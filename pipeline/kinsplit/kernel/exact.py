@@ -1,14 +1,14 @@
-"""The last word on a comparison: the float64 cosine of the stored values."""
+"""The final test of a comparison: the float64 cosine of the stored values."""
 
 import math
 
 import numpy as np
 
-from kinsplit.arrays import Array, Floats, Ints
-from kinsplit.kernel.sets import NO_SETS, root
+from kinsplit.core.arrays import Array, Floats, Ints
 from kinsplit.kernel.simd import as_float64
 from kinsplit.kernel.stored import as_table, load
 from kinsplit.kernel.target import compiled, compiled_with_any_sum_order
+from kinsplit.kernel.union_find import NO_SETS, root
 
 #: A cosine this far below the threshold still pairs, so that identical vectors pair at 1.
 TOLERANCE = 1e-12
@@ -21,8 +21,8 @@ def cosines(
 
     One that is clearly below the threshold may be only as exact as float32.
 
-    With `sets` over the rows of one array, two rows that reach
-    the threshold are joined, and two that are joined already get NaN in place of a cosine.
+    With union-find `sets` over the rows of one array, two rows that reach the threshold are joined,
+    and two that are joined already get NaN in place of a cosine.
     """
     result, (x, y) = np.empty(len(a)), np.empty((2, left.shape[1]))
     _cosines(as_table(left), a, as_table(right), b, threshold - TOLERANCE, sets, x, y, result)
@@ -40,10 +40,10 @@ def _cosine(x: Floats, y: Floats) -> float:
 
 
 @compiled_with_any_sum_order
-def _rough_cosine(left: Array, a: int, right: Array, b: int, width: int) -> float:
+def _rough_cosine(left: Array, a: int, right: Array, b: int, dimensions: int) -> float:
     """In float32, or infinite if that has too little range for these vectors."""
     xx = xy = yy = np.float32(0)
-    for n in range(width):
+    for n in range(dimensions):
         x, y = np.float32(as_float64(left[a, n])), np.float32(as_float64(right[b, n]))
         xx += x * x
         xy += x * y
@@ -59,13 +59,13 @@ def _cosines(
     a: Ints,
     right: Array,
     b: Ints,
-    least: float,
+    min_cosine: float,
     sets: Ints,
     x: Floats,
     y: Floats,
     result: Floats,
 ) -> None:
-    doubtful = least - (2 * len(x) + 16) * 2.0**-24
+    doubtful = min_cosine - (2 * len(x) + 16) * 2.0**-24
     for n in range(len(a)):
         if len(sets) and root(sets, a[n]) == root(sets, b[n]):
             result[n] = np.nan
@@ -76,5 +76,5 @@ def _cosines(
         load(left, a[n], x)
         load(right, b[n], y)
         result[n] = _cosine(x, y)
-        if len(sets) and result[n] >= least:
+        if len(sets) and result[n] >= min_cosine:
             sets[root(sets, b[n])] = root(sets, a[n])

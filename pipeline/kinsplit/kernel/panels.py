@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.arrays import Array, Codes
+from kinsplit.core.arrays import Array, Codes
 from kinsplit.kernel.simd import TILE_COLUMNS
 from kinsplit.kernel.target import INSTRUCTIONS, compiled
 
-#: The greatest size of a code's coordinate, and of the whole code.
+#: The maximum size of a code's coordinate, and of the whole code.
 PEAK = 90
 RADIUS = 181
 LIFT = RADIUS**2 // 2

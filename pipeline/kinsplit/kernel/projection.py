@@ -1,4 +1,4 @@
-"""The product of whole unit vectors and a basis of whole numbers.
+"""The product of unit vectors, rounded to integers, and a basis of integers.
 
 Every sum is below 2**24, so 16-bit multiplications and a float32 product give the same.
 """
@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kinsplit.arrays import Array, Singles
+from kinsplit.core.arrays import Array, Singles
 from kinsplit.kernel.simd import PRODUCT_COLUMNS, TILE_ROWS, tile_products
 from kinsplit.kernel.target import INSTRUCTIONS, compiled
 
@@ -16,8 +16,8 @@ def onto(basis: Singles) -> Callable[[Singles], Singles]:
     """The function `units @ basis`, for a basis whose columns are a multiple of `CODE_STEP`."""
     if not INSTRUCTIONS.pair_intrinsic:
         return lambda units: units @ basis
-    width, length = basis.shape
-    even = np.pad(basis.astype(np.int16), ((0, width % 2), (0, 0)))
+    dimensions, length = basis.shape
+    even = np.pad(basis.astype(np.int16), ((0, dimensions % 2), (0, 0)))
     by_pair = even.reshape(-1, 2, length // PRODUCT_COLUMNS, PRODUCT_COLUMNS)
     panels = np.ascontiguousarray(by_pair.transpose(2, 0, 3, 1))
 

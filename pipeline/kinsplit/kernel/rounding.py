@@ -1,6 +1,6 @@
 """The two roundings on the way from a stored vector to its code.
 
-Every sum is of whole numbers, so the results are the same on every processor.
+Every sum is of integers, so the results are the same on every processor.
 """
 
 import math
@@ -8,31 +8,31 @@ from typing import Any
 
 import numpy as np
 
-from kinsplit.arrays import Array, Codes, Floats, Mask, Singles
+from kinsplit.core.arrays import Array, Codes, Floats, Mask, Singles
 from kinsplit.kernel.panels import PEAK, RADIUS
 from kinsplit.kernel.stored import as_table, load
 from kinsplit.kernel.target import compiled
 
-#: The length of a vector from `whole_units`.
+#: The length of a vector from `integer_units`.
 UNIT = 4096
 _NORM_STEPS = 2**20
 _FINE = 16
 _VALUES_AT_ONCE = 2**17
 
 
-def unit_error(width: int) -> float:
-    """How far a row of `whole_units`, over `UNIT`, can be from the true unit vector."""
-    return math.sqrt(width) * (0.5 / UNIT + 2 / _NORM_STEPS)
+def unit_error(dimensions: int) -> float:
+    """How far a row of `integer_units`, over `UNIT`, can be from the true unit vector."""
+    return math.sqrt(dimensions) * (0.5 / UNIT + 2 / _NORM_STEPS)
 
 
 def usable(stored: Array) -> Mask:
     """The rows that are finite and not zero."""
     step = max(1, _VALUES_AT_ONCE // stored.shape[1])
     parts = [stored[start : start + step] for start in range(0, max(1, len(stored)), step)]
-    return np.concatenate([whole_units(part)[1] for part in parts])
+    return np.concatenate([integer_units(part)[1] for part in parts])
 
 
-def whole_units(stored: Array) -> tuple[Singles, Mask]:
+def integer_units(stored: Array) -> tuple[Singles, Mask]:
     """Rows scaled to length `UNIT` and rounded, and which are `usable`."""
     units, is_usable = np.empty(stored.shape, np.float32), np.empty(len(stored), bool)
     _whole_units(as_table(stored), np.empty(stored.shape[1]), units, is_usable)
@@ -50,15 +50,15 @@ def _whole_units(table: Array, x: Floats, units: Singles, is_usable: Mask) -> No
             continue
         factor, square = _NORM_STEPS / peak, 0
         for n in range(len(x)):
-            whole: Any = np.int32(x[n] * factor)
-            square += whole * whole
+            integer: Any = np.int32(x[n] * factor)
+            square += integer * integer
         factor *= UNIT / math.sqrt(square)
         for n in range(len(x)):
             units[row, n] = np.rint(x[n] * factor)
 
 
 def code_error(length: int, used: int) -> float:
-    """The most that `to_codes` can add to the distance of two rows' first `used` coordinates."""
+    """The maximum that `to_codes` adds to the distance of two rows' first `used` coordinates."""
     return math.sqrt(length) / _FINE + math.sqrt(used)
 
 

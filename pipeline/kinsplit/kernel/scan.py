@@ -4,19 +4,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.arrays import Array, Codes, Ints, Mask
+from kinsplit.core.arrays import Array, Codes, Ints, Mask
 from kinsplit.kernel.panels import LIFT, PADDING, SUM, Panels, spread
 from kinsplit.kernel.simd import TILE_COLUMNS, TILE_ROWS, lowest_bit, squared_distance, tile_hits
 from kinsplit.kernel.target import compiled
 
 #: Rows that meet a panel while it is in the first-level cache.
 STRIP = 4 * TILE_ROWS
-_LEAST_BATCH = 2**14
+_MIN_BATCH = 2**14
 _NEVER = 2**15 - 1
 
 
 class Limits(NamedTuple):
-    """The greatest squared distances that a pair's sketches, and its whole codes, can have."""
+    """The maximum squared distances that a pair's sketches, and its whole codes, can have."""
 
     sketch: int
     code: int
@@ -30,7 +30,7 @@ def close_codes(
     `panels` holds the sketches of `right`. In a triangle, a < b. The scan stops early, after a
     whole strip, once it has found a few for each row of `right`.
     """
-    enough = max(_LEAST_BATCH, 8 * len(right))
+    enough = max(_MIN_BATCH, 8 * len(right))
     found = np.empty((enough + STRIP * len(right), 2), np.int32)
     words = np.zeros((STRIP, panels.values.shape[1]), np.uint32)
     space = (words, np.empty(STRIP, SUM), np.empty((STRIP * len(panels.values) + 1, 3), np.int64))
@@ -64,7 +64,7 @@ def _scan(
     enough: int,
     found: Array,
     words: Array,
-    least: Array,
+    floors: Array,
     hits: Array,
 ) -> tuple[int, int]:
     count = 0
@@ -73,11 +73,11 @@ def _scan(
         for row in range(STRIP):
             square = spread(left, start + min(row, rows - 1), words, row)
             limit = max(PADDING + 1, LIFT + (square - sketch_limit) // 2)
-            least[row] = limit if row < rows else _NEVER
+            floors[row] = limit if row < rows else _NEVER
         hit_count = 0
         for panel in range(start // TILE_COLUMNS if is_triangle else 0, len(values)):
             for row in range(0, rows, TILE_ROWS):
-                hit_count = tile_hits(words, row, values, starts, panel, least, hits, hit_count)
+                hit_count = tile_hits(words, row, values, starts, panel, floors, hits, hit_count)
         # In a loop of their own, the survivors wait for memory side by side.
         for n in range(hit_count):
             mask, a, first = hits[n, 0], start + hits[n, 1], hits[n, 2] * TILE_COLUMNS

@@ -7,14 +7,14 @@ modulo 256. Outputs store these, so the directions never change.
 
 import numpy as np
 
-from kinsplit.arrays import Array, Mask, scramble
+from kinsplit.core.arrays import Array, Mask, hash64
 from kinsplit.kernel import rounding
-from kinsplit.kernel.digests import DIGEST, digests
+from kinsplit.kernel.vector_digests import DIGEST, digests
 
 SIGNATURE = np.dtype(np.uint64)
 #: What recognises a vector: exactly, and up to rounding.
 IDENTITY = np.dtype([("digest", DIGEST), ("signature", SIGNATURE)])
-#: The weights are whole numbers up to this, so every sum is exact in float32.
+#: The weights are integers up to this, so every sum is exact in float32.
 _MAX_WEIGHT = 7
 #: A hundredth of `rounding.UNIT`, times the weights' standard deviation.
 _STEP = 177
@@ -26,12 +26,15 @@ _VALUES_AT_ONCE = 2**17
 
 def signatures(stored: Array) -> Array:
     """One `SIGNATURE` for each row, the same on every processor."""
-    rows, width = stored.shape
-    hashes = scramble(np.arange(width * SIGNATURE.itemsize), 0).reshape(width, -1)
+    rows, dimensions = stored.shape
+    hashes = hash64(np.arange(dimensions * SIGNATURE.itemsize), 0).reshape(dimensions, -1)
     weights = (hashes % np.uint64(2 * _MAX_WEIGHT + 1)).astype(np.float32) - _MAX_WEIGHT
-    sums, step = np.empty((rows, SIGNATURE.itemsize), np.int32), max(1, _VALUES_AT_ONCE // width)
+    sums = np.empty((rows, SIGNATURE.itemsize), np.int32)
+    step = max(1, _VALUES_AT_ONCE // dimensions)
     for start in range(0, rows, step):
-        sums[start : start + step] = rounding.whole_units(stored[start : start + step])[0] @ weights
+        sums[start : start + step] = (
+            rounding.integer_units(stored[start : start + step])[0] @ weights
+        )
     return (sums // _STEP).astype(np.uint8).view(SIGNATURE)[:, 0]
 
 

@@ -1,7 +1,7 @@
 """The few operations that numba cannot vectorise by itself, written as LLVM instructions.
 
 A *tile* is `TILE_ROWS` rows against one panel of `TILE_COLUMNS` columns. Its scores stay in
-registers, and are the same whole numbers with every set of instructions. Nothing here checks an
+registers, and are the same integers with every set of instructions. Nothing here checks an
 index: `panels` lays the arrays out.
 """
 
@@ -103,7 +103,7 @@ def _tile(e: _Emitter, words: Any, row: Any, panels: Any, starts: Any, panel: An
     """For each row, the vectors of its scores."""
     builder, vectors = e.builder, range(INSTRUCTIONS.vectors)
     first = [e.load(e.row(starts, panel), _SUMS, n) for n in vectors]
-    sums = [[cgutils.alloca_once_value(builder, own) for own in first] for _ in range(TILE_ROWS)]
+    sums = [[cgutils.alloca_once_value(builder, v) for v in first] for _ in range(TILE_ROWS)]
     rows = [e.row(words, row, n) for n in range(TILE_ROWS)]
     steps = e.size(panels, 1)
     builder.assume(builder.icmp_signed(">", steps, _I64(0)))
@@ -111,12 +111,12 @@ def _tile(e: _Emitter, words: Any, row: Any, panels: Any, starts: Any, panel: An
         offset = builder.mul(loop.index, _I64(INSTRUCTIONS.vectors))
         step = e.item(e.row(panels, panel), _BYTES, offset)
         columns = [e.load(step, _BYTES, n) for n in vectors]
-        for own_words, own_sums in zip(rows, sums, strict=True):
-            word = e.repeat(e.load(own_words, _I32, loop.index), _BYTES.count // 4)
-            for column, total in zip(columns, own_sums, strict=True):
+        for row_words, row_sums in zip(rows, sums, strict=True):
+            word = e.repeat(e.load(row_words, _I32, loop.index), _BYTES.count // 4)
+            for column, total in zip(columns, row_sums, strict=True):
                 added = _add_products(e, builder.load(total), builder.bitcast(word, _BYTES), column)
                 builder.store(added, total)
-    return [[builder.load(total) for total in own] for own in sums]
+    return [[builder.load(total) for total in row_sums] for row_sums in sums]
 
 
 @intrinsic
@@ -127,21 +127,21 @@ def tile_hits(
     panels: Any,
     starts: Any,
     panel: Any,
-    least: Any,
+    floors: Any,
     hits: Any,
     count: Any,
 ) -> Any:
-    """Add (mask, row, panel) to `hits` for each row with scores of `least[row]` or more.
+    """Add (mask, row, panel) to `hits` for each row with scores of `floors[row]` or more.
 
     The mask has a bit for each such column. Returns the new count. There is no branch to
     mispredict, so `hits` needs room for one entry more.
     """
 
     def emit(e: _Emitter, *arguments: Any) -> Any:
-        builder, (_, row, _, _, panel, least, hits, count) = e.builder, arguments
+        builder, (_, row, _, _, panel, floors, hits, count) = e.builder, arguments
         lanes = INSTRUCTIONS.lanes
         for n, vectors in enumerate(_tile(e, *arguments[:5])):
-            limit, mask = e.repeat(e.load(e.row(least, row, n), _SUM), lanes), _I64(0)
+            limit, mask = e.repeat(e.load(e.row(floors, row, n), _SUM), lanes), _I64(0)
             for place, scores in enumerate(vectors):
                 bits = builder.bitcast(builder.icmp_signed(">=", scores, limit), ir.IntType(lanes))
                 mask = builder.or_(mask, builder.shl(builder.zext(bits, _I64), _I64(place * lanes)))
@@ -152,7 +152,7 @@ def tile_hits(
             count = builder.add(count, builder.zext(is_hit, _I64))
         return count
 
-    return _emitted(types.int64, (words, row, panels, starts, panel, least, hits, count), emit)
+    return _emitted(types.int64, (words, row, panels, starts, panel, floors, hits, count), emit)
 
 
 @intrinsic
@@ -166,9 +166,9 @@ def tile_scores(
         suffix = f"v{INSTRUCTIONS.lanes}i{_SUM.width}"
         for n, vectors in enumerate(_tile(e, *arguments[:5])):
             highest = vectors[0]
-            for place, own in enumerate(vectors, n * len(vectors)):
-                builder.store(own, e.item(e.row(scores, panel), _SUMS, place), align=1)
-                highest = e.call(f"llvm.smax.{suffix}", _SUMS, highest, own)
+            for place, vector in enumerate(vectors, n * len(vectors)):
+                builder.store(vector, e.item(e.row(scores, panel), _SUMS, place), align=1)
+                highest = e.call(f"llvm.smax.{suffix}", _SUMS, highest, vector)
             highest = e.call(f"llvm.vector.reduce.smax.{suffix}", _SUM, highest)
             builder.store(highest, e.item(e.row(best, panel), _SUM, n))
         return panel
@@ -212,7 +212,7 @@ def squared_distance(_: Any, left: Any, a: Any, right: Any, b: Any) -> Any:
         sums = ir.VectorType(_I32, half)
         total = cgutils.alloca_once_value(builder, sums(None))
         with cgutils.for_range(builder, builder.udiv(e.size(left, 1), _I64(CODE_STEP))) as loop:
-            ends = (e.load(e.row(*own), narrow, loop.index) for own in ((left, a), (right, b)))
+            ends = (e.load(e.row(*side), narrow, loop.index) for side in ((left, a), (right, b)))
             apart = builder.sub(*(builder.sext(end, wide) for end in ends))
             # In this shape, the compiler finds the instruction that multiplies and adds pairs.
             even, odd = (builder.sext(e.pick(apart, range(n, CODE_STEP, 2)), sums) for n in (0, 1))

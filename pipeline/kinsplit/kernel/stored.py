@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from kinsplit.arrays import Array, Floats
+from kinsplit.core.arrays import Array, Floats
 from kinsplit.kernel.simd import as_float64
 from kinsplit.kernel.target import compiled
 
@@ -14,7 +14,7 @@ _SAFE = 2.0**200
 def as_table(stored: Array) -> Array:
     """A contiguous array whose rows begin with the vectors, even if they are a record's field.
 
-    Only the vectors' own columns may be read. One array type means one compilation.
+    Only the vectors' columns may be read. One array type means one compilation.
     """
     apart, step = stored.strides
     if step != stored.itemsize or apart < step * stored.shape[1] or not stored.flags.aligned:

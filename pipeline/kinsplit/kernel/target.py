@@ -41,14 +41,14 @@ _chosen = vars(numba.config)["CPU_FEATURES"]
 _listed = get_host_cpu_features() if _chosen is None else _chosen
 #: What numba compiles for. Its cache is keyed by the same list, so workers may share one.
 FEATURES = {name[1:] for name in _listed.split(",") if name.startswith("+")}
-INSTRUCTIONS = next(own for own in FASTEST_FIRST if own.needs <= FEATURES)
+INSTRUCTIONS = next(choice for choice in FASTEST_FIRST if choice.needs <= FEATURES)
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 
 
 def compiled(function: F, fastmath: set[str] | bool = False) -> F:
     """The function as machine code, built at its first call and then kept on disk."""
-    # numba notices changes to a function's own file only, not to those that it calls into.
+    # numba notices changes only to the file that has a function, not to those that it calls into.
     function.__qualname__ += hashlib.sha256(_SOURCES).hexdigest()[:8]
     options: dict[str, Any] = {"nogil": True, "fastmath": fastmath, "error_model": "numpy"}
     try:

@@ -1,1 +1,0 @@
-"""Choosing the groups to hold out."""

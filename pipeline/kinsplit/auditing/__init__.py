@@ -1,1 +1,0 @@
-"""Checking a split that anyone made."""

@@ -1,1 +1,0 @@
-"""What each threshold would do to a corpus."""

@@ -1,0 +1,426 @@
+"""Every setting, declared once, for the flags, the job file and `Job` alike."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, Unpack
+from zoneinfo import ZoneInfo
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from kinsplit.config import keywords
+from kinsplit.config import setting_types as types
+from kinsplit.config.setting_types import Duration, Keys, Name, Names, Size, Url, Urls
+from kinsplit.config.settings import Settings, about, flag, operational
+
+#: Settings that mean nothing without another.
+_NEEDS = {
+    "embedding_id": ("embeddings", "embedding_column"),
+    "label_type": ("label",),
+    "keep_na_labels": ("label",),
+    "min_per_class": ("label",),
+    "vault": ("label",),
+    "join": ("join_on",),
+    "join_on": ("join",),
+    "pair_columns": ("pairs",),
+    "reference_metadata": ("group_by",),
+    "roll_forward": ("time",),
+    "also_previous": ("previous",),
+    "fold_seal": ("folds",),
+    "graph": ("dry_run",),
+    "trust_row_order": ("embeddings",),
+}
+#: Settings of any command that cannot go together, and why if that is not plain.
+_CONFLICTS = {
+    ("embedding_id", "positional_ids"): "",
+    ("series", "previous"): "a series continues its latest split",
+    ("series", "independent"): "",
+    ("stratify_by", "no_stratify"): "",
+    ("scheduler", "workers"): "",
+    ("scheduler", "worker_memory"): "",
+    ("id", "positional_ids"): "",
+    ("min_per_class", "no_stratify"): "",
+    ("spreadsheet", "verbatim"): "",
+    ("metric_sd", "expected_accuracy"): "each gives the variance of the score",
+    **{
+        (f"{name}_where", other): "the condition alone decides the set"
+        for name in ("validation", "test")
+        for other in (f"{name}_size", f"{name}_from", "roll_forward")
+    },
+    **{
+        ("folds", f"validation_{name}"): "the folds take the place of the validation set"
+        for name in ("size", "from", "where")
+    },
+    ("folds", "hold_out_old_groups"): "a group that lasts the whole period fits no forward fold",
+    ("folds", "giant_groups"): "pieces of one giant group would leak from fold to fold",
+}
+#: Settings that say how a run follows the one before it.
+STEP_SETTINGS = ("previous", "also_previous", "roll_forward", "renamed_key", "dropped_key")
+_NEEDS_VECTORS = (
+    *("threshold", "search_recall", "reference_embeddings"),
+    *("giant_groups", "fold_seal", "forget"),
+)
+_NEEDS_TEST = ("vault", "test_budget")
+_NEEDS_TIME = (
+    *("validation_from", "test_from", "gap", "hold_out_old_groups"),
+    *("undated", "time_format", "trust_times"),
+)
+
+
+def check_conflicts(settings: Settings) -> None:
+    """Raise `ValueError` if two settings are given that cannot go together."""
+    fields = type(settings).model_fields
+    for pair, why in _CONFLICTS.items():
+        if all(name in fields and settings.is_set(name) for name in pair):
+            both, reason = " and ".join(map(flag, pair)), f": {why}" if why else ""
+            raise ValueError(f"{both} conflict{reason}. Leave one out.")
+
+
+def check_half_width(half_width: float, metric_sd: float | None) -> None:
+    """Raise `ValueError` if the margin of error is out of scale with the score."""
+    low, high = (1e-6 * metric_sd, 10 * metric_sd) if metric_sd else (1e-6, 0.5)
+    if not low <= half_width <= high:
+        unit = "in the unit of --metric-sd" if metric_sd else "a share"
+        raise ValueError(f"--half-width {half_width:g}: give {low:g} to {high:g}. It is {unit}.")
+
+
+class Job(Settings):
+    """The settings of one split, for `kinsplit.run`. A job cannot be changed once it is made.
+
+    Each setting is also a flag of `kinsplit run` and a key of the job file.
+
+    Raises
+    ------
+    SettingsError
+        If a setting is unknown or has a bad value, or if two settings conflict.
+
+    Examples
+    --------
+    >>> job = kinsplit.Job(metadata="frames.csv", time="taken_at", gap="7d", output="by-time")
+    >>> job.metadata, job.gap.days
+    (('frames.csv',), 7)
+    """
+
+    command: ClassVar[str] = "run"
+
+    metadata: Annotated[Urls, Field(min_length=1), about("Input", "URL")]
+    """Parquet, CSV or JSON Lines: a file, folder, glob or @LIST."""
+    embeddings: Annotated[Urls, about("Input", "URL")] = ()
+    """The vectors: .npy or .npz shards, or Parquet files of ids and vectors."""
+    embedding_column: Annotated[Name | None, about("Input", "NAME")] = None
+    """The list column, or .npz member, with the vectors."""
+    embedding_id: Annotated[Name | None, about("Input", "COLUMN")] = None
+    """The id column of --embeddings. Default: --id."""
+    id: Annotated[Name, about("Input", "COLUMN")] = "id"
+    """The column of unique ids."""
+    positional_ids: Annotated[bool, about("Input")] = False
+    """Use the shard name and row number as the id."""
+    trust_row_order: Annotated[bool, about("Input")] = False
+    """Match vectors to rows by position, even if labels or keys suggest a wrong order."""
+    encoding: Annotated[types.Encoding, about("Input", "NAME")] = "utf-8"
+    """The text encoding of CSV and JSON Lines files."""
+
+    join: Annotated[Urls, about("Columns", "TABLE")] = ()
+    """Another table. Its columns are added to the rows."""
+    join_on: Annotated[types.JoinColumns, about("Columns", "COLUMN")] = ()
+    """The column to join on. If the tables name it differently: OURS=THEIRS."""
+    derive: Annotated[types.Derivations, about("Columns", "NAME=SQL")] = ()
+    """A new column, from a DuckDB expression."""
+    where: Annotated[Names, about("Columns", "SQL")] = ()
+    """A condition. Rows that fail it are excluded, with the reason "filtered"."""
+    missing: Annotated[types.Values, about("Columns", "VALUE")] = ()
+    """A value that means empty. For one column only: COLUMN=VALUE."""
+
+    threshold: Annotated[float | None, Field(gt=0, le=1), about("Groups", "COSINE")] = None
+    """The minimum cosine similarity of near-duplicates. Required with embeddings."""
+    group_by: Annotated[Keys, about("Groups", "KEY")] = ()
+    """A column of values or lists. Rows that share a value stay together. A+B: share both."""
+    exact_keys: Annotated[bool, about("Groups")] = False
+    """Compare key values exactly as written: P7 is not p7, and 007 is not 7."""
+    pairs: Annotated[Urls, about("Groups", "TABLE")] = ()
+    """Known pairs. Each row has the ids of two rows that must stay together."""
+    pair_columns: Annotated[types.TwoColumns, about("Groups", "A,B")] = "id_a,id_b"
+    """The two id columns of --pairs."""
+    search_recall: Annotated[float, Field(gt=0, le=1), about("Groups", "SHARE")] = 0.99
+    """The share of the pairs right at the threshold that the search aims to find."""
+    seal: Annotated[Literal["exact", "exact-any-cost", "sample"], about("Groups")] = "exact"
+    """The seal (exact verification): compare all held-out rows with the corpus, or a sample."""
+    fold_seal: Annotated[Literal["exact", "sample"], about("Groups")] = "exact"
+    """The seal (exact verification) of the folds. --seal sample implies sample."""
+    giant_groups: Annotated[Literal["train", "cut"], about("Groups")] = "train"
+    """Keep giant groups (giant components) in train, or cut them and hold out pieces."""
+
+    label: Annotated[Name | None, about("Classes", "COLUMN")] = None
+    """What the model predicts: a class, a list of classes or a number."""
+    label_type: Annotated[Literal["auto", "class", "number"], about("Classes")] = "auto"
+    """How to read the label. With auto, floats are numbers, balanced in quantile bins."""
+    keep_na_labels: Annotated[bool, about("Classes")] = False
+    """Treat labels such as NA and NULL as classes, not as missing."""
+    stratify_by: Annotated[Names, about("Classes", "COLUMN")] = ()
+    """A column whose classes get the same shares in each set. Default: the label."""
+    no_stratify: Annotated[bool, about("Classes")] = False
+    """Do not balance any column."""
+    min_per_class: Annotated[int | None, Field(ge=1, le=10**6), about("Classes", "N")] = None
+    """The minimum rows of each class in each held-out set. Adds row weights."""
+
+    test_where: Annotated[Name | None, about("Sets", "SQL")] = None
+    """A condition. The rows that pass it are the test set."""
+    validation_where: Annotated[Name | None, about("Sets", "SQL")] = None
+    """A condition. The rows that pass it are the validation set."""
+    train_only: Annotated[Name | None, about("Sets", "SQL")] = None
+    """A condition. The rows that pass it are never held out."""
+    folds: Annotated[int | None, Field(ge=2, le=50), about("Sets", "K")] = None
+    """The number of cross-validation folds. They replace the validation set."""
+
+    expected_accuracy: Annotated[float, Field(gt=0, lt=1), about("Sizes", "SHARE")] = 0.9
+    """The accuracy that you expect of the model."""
+    metric_sd: Annotated[float | None, Field(ge=1e-30, le=1e30), about("Sizes", "S")] = None
+    """For a mean score other than accuracy: its standard deviation among rows."""
+    half_width: Annotated[float, Field(gt=0), about("Sizes", "H")] = 0.01
+    """The half-width (margin of error) that you accept on the score."""
+    confidence: Annotated[float, Field(ge=0.5, lt=1), about("Sizes", "SHARE")] = 0.95
+    """The confidence level of the margin of error."""
+    group_correlation: Annotated[float, Field(ge=0, le=1), about("Sizes", "RHO")] = 1.0
+    """How alike a model's errors are within a group: 0 is independent, 1 is the same."""
+    test_size: Annotated[Size | None, about("Sizes", "SIZE")] = None
+    """Rows (5000), a share (0.2) or 0 for no test set. Default: from --half-width."""
+    validation_size: Annotated[Size | None, about("Sizes", "SIZE")] = None
+    """Rows (5000), a share (0.2) or 0 for no validation set. Default: from --half-width."""
+    max_held_out_share: Annotated[float, Field(gt=0, lt=0.5), about("Sizes", "SHARE")] = 0.2
+    """The maximum share of the rows in each set whose size comes from --half-width."""
+    max_group_rows: Annotated[int | None, Field(ge=1, lt=2**62), about("Sizes", "N")] = None
+    """Larger groups stay in train. Default: 100, or the 99th percentile if that is more."""
+    seed: Annotated[int, Field(ge=0, lt=2**63), about("Sizes", "N")] = 0
+    """The random seed."""
+
+    time: Annotated[Name | None, about("Time", "COLUMN")] = None
+    """The column of capture times. Train comes first, then validation, then test."""
+    time_format: Annotated[types.TimeFormat | None, about("Time", "FORMAT")] = None
+    """A strptime pattern for text, or the unit of a number: s, ms, us or ns."""
+    time_zone: Annotated[types.Zone, about("Time", "ZONE")] = "UTC"
+    """The zone of times that have none, such as Europe/Paris."""
+    trust_times: Annotated[bool, about("Time")] = False
+    """Accept times in the future, and dates that cameras show after a reset."""
+    validation_from: Annotated[types.Moment | None, about("Time", "TIME")] = None
+    """The cutoff at which validation starts. Default: automatic."""
+    test_from: Annotated[types.Moment | None, about("Time", "TIME")] = None
+    """The cutoff at which test starts. Default: automatic."""
+    gap: Annotated[Duration, about("Time", "DURATION")] = timedelta()
+    """Time left unused before each cutoff, such as 7d."""
+    hold_out_old_groups: Annotated[bool, about("Time")] = False
+    """Also hold out groups that began before the cutoff. Their earlier rows are excluded."""
+    undated: Annotated[Literal["exclude", "train"], about("Time")] = "exclude"
+    """Where rows without a time go."""
+
+    series: Annotated[Url | None, operational("History", "ROOT")] = None
+    """A folder of splits. Continue the latest one, or make the first."""
+    previous: Annotated[Url | None, about("History", "OUTPUT")] = None
+    """An earlier split of this corpus to continue (an incremental split)."""
+    also_previous: Annotated[Urls, about("History", "OUTPUT")] = ()
+    """Another earlier split. Its train rows are never held out either."""
+    independent: Annotated[bool, operational("History")] = False
+    """Make a new split that ignores the earlier splits next to the output."""
+    roll_forward: Annotated[bool, about("History")] = False
+    """Move the cutoffs forward, and draw a new test set."""
+    renamed_key: Annotated[types.Renamings, about("History", "OLD=NEW")] = ()
+    """A --group-by key of the last run, and its new name."""
+    dropped_key: Annotated[Keys, about("History", "KEY")] = ()
+    """A --group-by key of the last run that is no longer used."""
+    forget: Annotated[Url | None, about("History", "TABLE")] = None
+    """Ids whose compressed vectors must be deleted from the history."""
+
+    reference_embeddings: Annotated[Urls, about("References", "URL")] = ()
+    """Reference vectors (decontamination). Their near-duplicates are excluded."""
+    reference_metadata: Annotated[Urls, about("References", "URL")] = ()
+    """A reference table (decontamination). Rows with its --group-by values are excluded."""
+
+    output: Annotated[Url, operational("Output", "URL")] = ""
+    """The folder for the result. Required, unless you give --series."""
+    work: Annotated[Url | None, operational("Output", "URL")] = None
+    """A scratch folder that all workers can reach. Default: OUTPUT.work, or VAULT/_work"""
+    vault: Annotated[Url | None, about("Output", "URL")] = None
+    """The vault (hidden labels): a private folder for the test rows' labels and positions."""
+    test_budget: Annotated[int | None, Field(ge=1, le=10**6), about("Output", "N")] = None
+    """How many times `score` may score the test set. Default: once."""
+    image_column: Annotated[Name | None, about("Output", "COLUMN")] = None
+    """The column with each image's path or URL, for report.html."""
+    keep_work: Annotated[bool, operational("Output")] = False
+    """Keep the scratch folder, so that later jobs can reuse it."""
+    max_excluded_share: Annotated[float, Field(ge=0, le=1), operational("Output", "SHARE")] = 0.25
+    """Fail if a larger share of the rows is excluded."""
+    strict: Annotated[bool, operational("Output")] = False
+    """Fail, not warn, if a size, the class balance or the leak check is not good enough."""
+    dry_run: Annotated[bool, operational("Output")] = False
+    """Check the inputs and print the plan. Write nothing."""
+    graph: Annotated[bool, operational("Output")] = False
+    """With --dry-run, list the stages too."""
+    # BaseModel has a method called `json`, so the attribute needs another name than the setting.
+    as_json: Annotated[bool, Field(alias="json"), operational("Output")] = False
+    """Make the command print its result as JSON."""
+    result_file: Annotated[types.LocalPath | None, operational("Output", "PATH")] = None
+    """A local file for the result as JSON. It is written on success and on failure."""
+    log_format: Annotated[Literal["text", "json"], operational("Output")] = "text"
+    """The format of the command's log, on standard error."""
+
+    storage_option: Annotated[
+        types.StorageOptions, Field(repr=False, exclude=True), operational("Cluster", "KEY=VALUE")
+    ] = ()
+    """An option for the storage, such as endpoint_url=URL."""
+    patience: Annotated[Duration, operational("Cluster", "DURATION")] = timedelta(minutes=2)
+    """How long to wait for storage that fails, or for a worker."""
+    scheduler: Annotated[Name | None, operational("Cluster", "ADDRESS")] = None
+    """A running Dask scheduler. Default: DASK_SCHEDULER_ADDRESS, or a local cluster."""
+    workers: Annotated[int | None, Field(ge=1, le=1024), operational("Cluster", "N")] = None
+    """The number of local workers. Default: as many as fit the machine."""
+    worker_memory: Annotated[types.Memory | None, operational("Cluster", "BYTES")] = None
+    """The memory of each local worker, such as 2GiB."""
+
+    if TYPE_CHECKING:
+        # Editors would otherwise ask for the types that the fields have after validation.
+        def __init__(self, **settings: Unpack[keywords.Job]) -> None: ...
+
+    @property
+    def has_vectors(self) -> bool:
+        return bool(self.embeddings or self.embedding_column)
+
+    @property
+    def has_references(self) -> bool:
+        return bool(self.reference_embeddings or self.reference_metadata)
+
+    @property
+    def balanced_columns(self) -> tuple[str, ...]:
+        """The columns whose shares the held-out sets must keep."""
+        if self.no_stratify:
+            return ()
+        label = [self.label] if self.label and (self.min_per_class or not self.stratify_by) else []
+        return tuple(dict.fromkeys([*self.stratify_by, *label]))
+
+    @property
+    def conditions(self) -> dict[str, str]:
+        """The expression of each setting that marks rows, if it is given."""
+        given = {n: getattr(self, n) for n in ("test_where", "validation_where", "train_only")}
+        return {name: sql for name, sql in given.items() if sql}
+
+    @property
+    def held_out_sets(self) -> list[str]:
+        """The names of the held-out sets that the job asks for, test first."""
+        names = ["test"] if self.folds else ["test", "validation"]
+        return [name for name in names if getattr(self, f"{name}_size") != 0]
+
+    @property
+    def fixed_sets(self) -> list[str]:
+        """The held-out sets whose rows a condition chooses."""
+        return [name for name in self.held_out_sets if f"{name}_where" in self.conditions]
+
+    @property
+    def drawn_sets(self) -> list[str]:
+        """The held-out sets whose rows are drawn at random."""
+        return [name for name in self.held_out_sets if name not in self.fixed_sets]
+
+    @property
+    def class_columns(self) -> tuple[str, ...]:
+        """The columns whose classes are counted: the balanced ones, then the label."""
+        return tuple(dict.fromkeys([*self.balanced_columns, *filter(None, [self.label])]))
+
+    @property
+    def label_column(self) -> int:
+        """The label's index in `class_columns`."""
+        return self.class_columns.index(str(self.label))
+
+    @property
+    def derived(self) -> dict[str, str]:
+        """Each derived column's expression, in the order given."""
+        return {name: sql for name, _, sql in (text.partition("=") for text in self.derive)}
+
+    @property
+    def join_columns(self) -> list[tuple[str, str]]:
+        """For each side table, the corpus's column and the table's column that it is joined on."""
+        given = self.join_on * len(self.join) if len(self.join_on) == 1 else self.join_on
+        return [(ours, theirs or ours) for ours, _, theirs in (on.partition("=") for on in given)]
+
+    @property
+    def more_columns(self) -> list[tuple[str, str]]:
+        """The columns that the rows stage does not read, each as its flag and its name."""
+        return [("--image-column", self.image_column)] if self.image_column else []
+
+    @property
+    def more_tables(self) -> list[tuple[str, str]]:
+        """The tables that only this command reads, each as its flag and its URL."""
+        return [("--forget", self.forget)] if self.forget else []
+
+    @property
+    def more_names(self) -> list[str]:
+        """The names of the columns that may be read from `more_tables`."""
+        return ["id", self.id] if self.forget else []
+
+    @property
+    def link_names(self) -> tuple[str, ...]:
+        """What ties rows besides their vectors, in the order of the links' `key` numbers."""
+        return (*self.group_by, *(f"--pairs {url}" for url in self.pairs))
+
+    @property
+    def earlier_outputs(self) -> tuple[str, ...]:
+        """The splits whose histories this one takes over. It continues the first."""
+        return (self.previous, *self.also_previous) if self.previous else ()
+
+    @property
+    def keeps_sets(self) -> bool:
+        """Whether the held-out sets and the cutoffs are those of an earlier split."""
+        return bool(self.previous) and not self.roll_forward
+
+    def stated(self) -> dict[str, Any]:
+        """Return the command's settings as JSON values, the way a report stores them."""
+        return self.model_dump(mode="json", by_alias=True, include={*self.names().values()})
+
+    def answer_settings(self) -> dict[str, Any]:
+        """The settings that change the manifests, as JSON values.
+
+        Defaults are left out, so that a release with more settings gives the same fingerprint.
+        """
+        names = {name for name in self.names().values() if self.describe(name)["changes_answer"]}
+        if self.seal == "exact-any-cost" and not self.folds:
+            names.remove("seal")
+        return self.model_dump(mode="json", include=names, exclude_defaults=True)
+
+    @field_validator("validation_from", "test_from")
+    @classmethod
+    def _in_utc(cls, moment: datetime | None, info: ValidationInfo) -> datetime | None:
+        if moment is None:
+            return None
+        zone = moment.tzinfo or ZoneInfo(info.data.get("time_zone", "UTC"))
+        # Where clocks change, a local time has two meanings. Take the later, as the column does.
+        return max(moment.replace(tzinfo=zone, fold=fold).astimezone(UTC) for fold in (0, 1))
+
+    def _require(self, names: Iterable[str], is_met: object, needed: str) -> None:
+        if not is_met and (name := next(filter(self.is_set, names), None)):
+            raise ValueError(f"{flag(name)} needs {needed}.")
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.command == "run" and not (self.output or self.series):
+            raise ValueError("--output is required. It is the folder for the result.")
+        check_conflicts(self)
+        if "half_width" in self.names():
+            check_half_width(self.half_width, self.metric_sd)
+        if self.has_vectors and self.threshold is None and self.command != "calibrate":
+            raise ValueError(
+                "--threshold is required with embeddings. It is the minimum cosine similarity of "
+                "near-duplicates, and depends on the embedding model. Run `kinsplit calibrate` "
+                "on the same input to see what each value would do."
+            )
+        self._require(_NEEDS_VECTORS, self.has_vectors, "--embeddings or --embedding-column")
+        self._require(STEP_SETTINGS, self.previous or self.series, "--series or --previous")
+        for name, others in _NEEDS.items():
+            self._require([name], all(map(self.is_set, others)), " and ".join(map(flag, others)))
+        if len(self.join_on) not in (1, len(self.join)):
+            raise ValueError("Give --join-on once for all side tables, or once for each --join.")
+        self._require(_NEEDS_TIME, self.time, "--time, the column of capture times")
+        for name in ("validation", "test"):
+            if self.is_set(f"{name}_from") and getattr(self, f"{name}_size") == 0:
+                raise ValueError(f"--{name}-from conflicts with --{name}-size 0. Leave one out.")
+        self._require(_NEEDS_TEST, self.test_size != 0, "a test set. Leave out --test-size 0")
+        first, second = self.validation_from, self.test_from
+        if first and second and second - first <= self.gap:
+            raise ValueError("--test-from must be later than --validation-from plus --gap.")
+        if sum(s for s in (self.test_size, self.validation_size) if isinstance(s, float)) >= 1:
+            raise ValueError("--test-size and --validation-size leave nothing to train. Lower one.")
+        return self

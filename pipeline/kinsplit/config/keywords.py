@@ -1,0 +1,84 @@
+"""Each command's settings as keywords, for editors and type checkers. Generated: do not edit.
+
+After you change a setting, run `python -m tests.config.write_keywords`.
+"""
+
+# fmt: off
+# ruff: noqa: E702
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date, datetime, timedelta
+from os import PathLike
+from typing import Any, Literal, Required, TypedDict
+
+Path = str | PathLike[str]
+
+class _Corpus(TypedDict, total=False):
+    embeddings: Path | Iterable[Path]; embedding_column: str | None; embedding_id: str | None
+    id: str; positional_ids: bool; trust_row_order: bool; encoding: str
+    join: Path | Iterable[Path]; join_on: str | Iterable[str]
+    derive: str | Iterable[str] | Mapping[str, str]; where: str | Iterable[str]
+    missing: str | int | Iterable[str | float]; threshold: float | None
+    group_by: str | Iterable[str]; exact_keys: bool; pairs: Path | Iterable[Path]
+    pair_columns: str | Sequence[str]; label: str | None
+    label_type: Literal["auto", "class", "number"]; keep_na_labels: bool; seed: int; time_zone: str
+    output: Path; work: Path | None; image_column: str | None; keep_work: bool; json: bool
+    result_file: Path | None; log_format: Literal["text", "json"]
+    storage_option: str | Sequence[str] | Mapping[str, Any]; patience: str | timedelta | Literal[0]
+    scheduler: str | None; workers: int | None; worker_memory: int | str | None
+
+class Job(_Corpus, total=False):
+    metadata: Required[Path | Iterable[Path]]; search_recall: float
+    seal: Literal["exact", "exact-any-cost", "sample"]; fold_seal: Literal["exact", "sample"]
+    giant_groups: Literal["train", "cut"]; stratify_by: str | Iterable[str]; no_stratify: bool
+    min_per_class: int | None; test_where: str | None; validation_where: str | None
+    train_only: str | None; folds: int | None; expected_accuracy: float; metric_sd: float | None
+    half_width: float; confidence: float; group_correlation: float
+    test_size: int | float | str | None; validation_size: int | float | str | None
+    max_held_out_share: float; max_group_rows: int | None; time: str | None
+    time_format: str | None; trust_times: bool; validation_from: str | date | datetime | None
+    test_from: str | date | datetime | None; gap: str | timedelta | Literal[0]
+    hold_out_old_groups: bool; undated: Literal["exclude", "train"]; series: Path | None
+    previous: Path | None; also_previous: Path | Iterable[Path]; independent: bool
+    roll_forward: bool; renamed_key: str | Iterable[str] | Mapping[str, str]
+    dropped_key: str | Iterable[str]; forget: Path | None
+    reference_embeddings: Path | Iterable[Path]; reference_metadata: Path | Iterable[Path]
+    vault: Path | None; test_budget: int | None; max_excluded_share: float; strict: bool
+    dry_run: bool; graph: bool
+
+class Audit(_Corpus, total=False):
+    metadata: Path | Iterable[Path]; search_recall: float
+    seal: Literal["exact", "exact-any-cost", "sample"]; stratify_by: str | Iterable[str]
+    expected_accuracy: float; metric_sd: float | None; confidence: float; group_correlation: float
+    time: str | None; time_format: str | None; trust_times: bool; split_column: str | None
+    splits: Path | None; max_leaked_share: float; max_unchecked_share: float
+
+class Calibrate(_Corpus, total=False):
+    metadata: Required[Path | Iterable[Path]]; max_group_rows: int | None; min_threshold: float
+
+class Size(TypedDict, total=False):
+    expected_accuracy: float; metric_sd: float | None; half_width: float; confidence: float
+    group_correlation: float; test_size: int | float | str | None; group_rows: float; json: bool
+
+class History(TypedDict, total=False):
+    storage_option: str | Sequence[str] | Mapping[str, Any]; patience: str | timedelta | Literal[0]
+    json: bool
+
+class Explain(History, total=False):
+    vault: Path | None
+
+class Open(TypedDict, total=False):
+    storage_option: str | Sequence[str] | Mapping[str, Any]; patience: str | timedelta | Literal[0]
+    metadata: Path | Iterable[Path]; work: Path | None
+
+class Score(Explain, total=False):
+    metadata: Path | Iterable[Path]; work: Path | None; split: Literal["validation", "test"]
+    against: Path | None; cluster_by: str | None; confidence: float | None; ledger: Path | None
+    reuse_test: bool; alike_classes: Literal["same", "different"] | None; encoding: str
+
+class Stats(Open, total=False):
+    embeddings: Path | Iterable[Path]; columns: str | Iterable[str]; pca: int | None
+    with_validation: bool; fold: int | None; scheduler: str | None; json: bool
+
+class Export(Open, total=False):
+    format: Literal["csv", "huggingface", "datacomp", "webdataset"]; columns: str | Iterable[str]
+    key: str | None; spreadsheet: bool; verbatim: bool; json: bool

@@ -1,0 +1,34 @@
+"""Running a stage's steps in the caller's process, for work that needs no cluster."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from itertools import starmap
+from typing import Any, TypeVar, cast
+
+from distributed import Client
+
+from kinsplit.config.tuning import Tuning
+from kinsplit.engine.executor import Budget, Executor, Task
+from kinsplit.storage.store import MARK
+
+T = TypeVar("T")
+
+BUDGET = Budget(2**26, 1, Tuning().fan_out)
+
+
+class InlineExecutor(Executor):
+    """Calls the tasks one after another, and stores no result."""
+
+    def __init__(self, name: str, folder: str, budget: Budget = BUDGET) -> None:
+        super().__init__(name, folder, cast("Client", None), budget)
+
+    def map(self, step: str, function: Callable[..., T], jobs: Iterable[Any]) -> list[T]:
+        return [
+            function(Task(f"{self.folder}/{step}/{MARK}{number}", self.budget), *job)
+            for number, job in enumerate(jobs)
+        ]
+
+    def tree_reduce(
+        self, step: str, function: Callable[..., T], jobs: Sequence[Any], combine: Callable[..., T]
+    ) -> T:
+        return combine([reduce(lambda a, b: combine([a, b]), starmap(function, jobs))])

@@ -1,0 +1,1 @@
+"""What only some jobs use. Each feature gives the stages constraints, or adds files."""

@@ -1,0 +1,117 @@
+"""The screen stage: which held-out rows may pair with a training row whose vector is gone.
+
+Only such a row's code is left, which can rule a pair out and never confirm one. So a row that it
+does not rule out is a *suspect*, and is treated as if it had trained.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kinsplit.config.job import Job
+from kinsplit.core.arrays import Records, flatten, records
+from kinsplit.core.schema import EXCLUDED, TRAIN
+from kinsplit.engine import Bucket, Executor, Loop, Ranges, Shuffle, Task, stage
+from kinsplit.features.history.history_files import DeletedCodes, deleted_dtype, stored_length
+from kinsplit.kernel.scan import Limits
+from kinsplit.stages.bounds import Mark
+from kinsplit.stages.constraints import Clearance
+from kinsplit.stages.ingest.ids import POSITION, rows_by_partition
+from kinsplit.stages.members import MemberSource
+from kinsplit.stages.neighbors import tiles
+from kinsplit.stages.neighbors.fit import Fit, read_quantizer
+from kinsplit.stages.neighbors.tiles import Prefilter
+from kinsplit.stages.sampling.assignment import Assignment, Salt
+from kinsplit.stages.sampling.placement import place
+from kinsplit.stages.seal import seal_cost
+from kinsplit.stages.seal.exact_scan import Scan
+from kinsplit.storage import scratch
+
+
+@dataclass
+class DeletedRowScreen:
+    """The `rounds.Screen` of a continued split."""
+
+    job: Job
+    deleted: DeletedCodes
+    fit: Fit
+    #: What the second call may spend on rows that are not held out yet.
+    first_comparisons_ahead: int
+    comparisons_ahead: int = 0
+
+    def __call__(
+        self, run: Loop, sources: list[MemberSource], draw: Assignment
+    ) -> Clearance | None:
+        """Screen a draw. Return None if the job skips the screen.
+
+        Once it has found suspects, each call also screens more rows that may be drawn next. So few
+        draws are needed, however many suspects there are.
+        """
+        codes = scratch.count(self.deleted.codes)
+        if not self.job.threshold or seal_cost.skips_screen(self.job, draw.held_out_rows, codes):
+            return None
+        scan = Scan.of(self.fit, self.job.threshold, sources[0].vectors)
+        share = self.comparisons_ahead / (sources[-1].stop * codes)
+        found = run(screen_rows(sources, draw, self.deleted, scan, share))
+        if any(found.barred):
+            self.comparisons_ahead = 4 * self.comparisons_ahead or self.first_comparisons_ahead
+        return found
+
+
+def screen_for(job: Job, deleted: DeletedCodes, fit: Fit, ahead: int) -> DeletedRowScreen | None:
+    """Return the screen for these deleted codes, or None if there are none."""
+    return DeletedRowScreen(job, deleted, fit, ahead) if deleted.codes else None
+
+
+@stage("screen")
+def screen_rows(
+    executor: Executor,
+    sources: Sequence[MemberSource],
+    assignment: Assignment,
+    deleted: DeletedCodes,
+    scan: Scan,
+    share_ahead: float,
+) -> Clearance:
+    """Compare rows with the deleted codes. Return the rows that were checked, and the suspects.
+
+    It checks the held-out rows that are not clear yet, and `share_ahead` of the groups that may be
+    drawn next.
+    """
+    budget, dtype = executor.budget, deleted_dtype(scan.query["vector"].shape[0])
+    selected = executor.each("select", _select, sources, assignment, scan, share_ahead)
+    checked, queries = [rows for rows, _ in selected], flatten(part for _, part in selected)
+    parts = list(Bucket(list(deleted.codes), dtype).batches(budget.records(dtype, copies=2)))
+    rows = scan.batch_rows(budget, scratch.count(queries), len(parts))
+    batches, urls = scan.gather(executor, "gather", queries, rows), dict(deleted.quantizers)
+    jobs = ((batch, part, urls, scan) for batch in batches for part in parts)
+    found = Shuffle.by_position(budget, POSITION, sources).map(executor, "compare", _compare, jobs)
+    return Clearance(checked, rows_by_partition(executor, found, sources))
+
+
+def _select(
+    task: Task, source: MemberSource, assignment: Assignment, scan: Scan, share_ahead: float
+) -> tuple[Ranges, Ranges]:
+    split, _, group_split, _ = place(assignment, members := source.load())
+    # A group that is drawn now must be clear as a whole. A suspect that is excluded and has
+    # joined a standing or fixed group is no reason to retire that group.
+    is_drawn = (members.group_mark > Mark.TEST.value) & (members.group_fixed == TRAIN)
+    wanted = (group_split != TRAIN) & ((split != EXCLUDED) | is_drawn)
+    may_follow = assignment.drawable(members, "validation")
+    wanted |= may_follow & (assignment.random_keys(members.group, Salt.SEAL) < share_ahead)
+    rows = np.flatnonzero(wanted & ~members.bounds["clear"] & ~members.bad)
+    return task.put(rows), scan.write_queries(task, source, rows)
+
+
+def _compare(batch: Bucket, part: Bucket, quantizer_urls: dict[int, str], scan: Scan) -> Records:
+    queries, deleted = batch.load(), part.load()
+    is_suspect = np.zeros(len(queries), bool)
+    for number in np.unique(deleted["quantizer"]).tolist():
+        quantizer = read_quantizer(quantizer_urls[number])
+        used = min(quantizer.length, stored_length(queries["vector"].shape[1]))
+        sketch = min(scan.fit.seal_sketch or used, used)
+        limits = Limits(*(quantizer.limit(scan.threshold, length) for length in (sketch, used)))
+        ours = np.ascontiguousarray(quantizer.encode(queries["vector"])[0][:, :used])
+        theirs = np.ascontiguousarray(deleted["code"][deleted["quantizer"] == number, :used])
+        is_suspect |= tiles.may_pair(ours, theirs, Prefilter(scan.threshold, sketch, limits))
+    return records(POSITION, position=queries["position"][is_suspect])

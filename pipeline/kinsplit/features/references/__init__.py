@@ -1,0 +1,1 @@
+"""Decontamination: keeping out the rows that match a benchmark."""

@@ -1,0 +1,1 @@
+"""A folder of splits that form one chain."""

@@ -1,0 +1,1 @@
+"""Hidden test labels."""

@@ -1,1 +1,0 @@
-"""From pairs and keys to groups."""

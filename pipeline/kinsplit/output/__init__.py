@@ -1,1 +1,0 @@
-"""Writing, checking and describing a split."""

@@ -1,0 +1,1 @@
+"""Whole jobs: the stage graphs of `run`, `audit` and `calibrate`, and their driver."""

@@ -1,0 +1,102 @@
+"""One attempt at a claimed job: its command's stages, its report and its commit."""
+
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from kinsplit.config.job import Job
+from kinsplit.core.errors import DeniedError, RetryError
+from kinsplit.engine import Executor, Task, derive, preflight
+from kinsplit.engine.cluster import Client
+from kinsplit.engine.runner import Runner
+from kinsplit.engine.worker import Run
+from kinsplit.features.history.previous import Previous, check_continues
+from kinsplit.pipelines.planning import JobPlan, Product
+from kinsplit.reporting import input_warnings, page
+from kinsplit.results.report import Findings
+from kinsplit.stages.publish import claim as claims
+from kinsplit.stages.publish import commit as commits
+from kinsplit.stages.publish.claim import Claim
+from kinsplit.stages.publish.commit import Commit
+from kinsplit.stages.publish.output_files import PAGE, stage_file
+from kinsplit.storage import access, store, versions
+from kinsplit.storage.store import MARK
+from kinsplit.tables.auxiliary import describe_auxiliary
+from kinsplit.tables.corpus import describe
+from kinsplit.tables.listing import list_corpus
+from kinsplit.tables.text_copies import Contents
+
+
+class Command(NamedTuple):
+    """What `run`, `audit` or `calibrate` gives the driver: a stage graph, and optional checks."""
+
+    graph: Callable[[JobPlan], Product]
+    #: Raises if a finished job's report is not one that this job accepts.
+    enforce: Callable[[Job, Any], None] = lambda job, report: None
+    #: Raises, before anything is written, if the job must not run where it is.
+    check_place: Callable[[Job, Claim, Previous | None], None] = lambda job, claim, previous: None
+    #: Both raise to stop the job: `watch` now and then, `admit` before any file is put in place.
+    watch: Callable[[Job, Claim], None] = lambda job, claim: None
+    admit: Callable[[Job, Claim, Commit], None] = lambda job, claim, commit: None
+
+
+def attempt(command: Command, plan: JobPlan, client: Client, watch: Callable[[], None]) -> Findings:
+    """Run the stages, propose a commit and put its files in place. Returns the report.
+
+    If the output has a commit already, no stage runs, and that commit is completed. `watch` is
+    called now and then, and ends the attempt by raising.
+    """
+    job, claim, work = plan.job, plan.claim, plan.work
+    budget, background = plan.size.budget(plan.tuning), ThreadPoolExecutor(1)
+    versions_url = f"{work.folder(name := f'plan-{claim.fingerprint}')}/{MARK}versions"
+    run, placing = Run(access.session().access, versions_url), Run(access.session().access)
+    try:
+        with access.translate_errors():
+            requests = (lambda: commits.find(job.output), lambda: work.reserve(name))
+            if (commit := store.together(job.output, *requests)[0]) is None:
+                versions.write(versions_url, (shard.file for shard in claim.listing.shards))
+                # A shard without a version may change unseen, so no other attempt reuses its work.
+                salt = uuid.uuid4().hex if claim.listing.unversioned else ""
+                runner = Runner(client, budget, run, work, watch, background, salt)
+                runner.log_done("plan", time.perf_counter() - plan.started)
+                product = runner.recovering(lambda: _run_stages(runner, plan))
+                commit = commits.propose(job.output, claim, *product)
+            if commit.fingerprint == claim.fingerprint:
+                command.admit(job, claim, commit)
+            executor = Executor("commit", "", client, budget, placing, watch=watch)
+            with preflight.stopped_on_failure(client, placing):
+                return commits.complete(executor, job.output, claim, commit)
+    except DeniedError as error:
+        # The plan has shown that the settings work, so the credentials have probably expired.
+        raise RetryError(f"{error} Finished work is kept.") from None
+    finally:
+        background.shutdown(wait=False, cancel_futures=True)
+
+
+def _with_text_read(plan: JobPlan, contents: list[Contents]) -> JobPlan:
+    """Plan again with the true row counts. Those of text shards were guesses at first."""
+    corpus = describe(plan.job, headers := plan.headers.copied(contents), plan.tuning)
+    if plan.previous:
+        check_continues(plan.job, corpus, plan.claim.listing, plan.previous)
+    auxiliary = describe_auxiliary(plan.job, headers, corpus)
+    return replace(plan, headers=headers, corpus=corpus, auxiliary=auxiliary)
+
+
+def _run_stages(runner: Runner, plan: JobPlan) -> Product:
+    """Evaluate the graph, check that no shard has changed, and finish the report and its page."""
+    if contents := runner.evaluate(plan.text()):
+        plan = _with_text_read(plan, contents)
+    job, claim, draft = plan.job, plan.claim, plan.draft
+    report, files = runner.evaluate(derive(Product, *plan.graph(plan)))
+    now, _ = list_corpus(job)
+    if changed := claims.changed(claim, now):
+        raise versions.changed(changed[0])
+    late = input_warnings.late_shards(claims.arrived(claim, now))
+    timings = {name: round(seconds, 2) for name, seconds in runner.seconds.items()}
+    warnings = [*draft.warnings, *late, *report.warnings]
+    report = report.model_copy(update={"warnings": warnings, "timings": timings})
+    task, html = Task(f"{MARK}{uuid.uuid4().hex}", runner.budget), page.render(report).encode()
+    return Product(report, [*files, stage_file(task, job.output, PAGE, html)])

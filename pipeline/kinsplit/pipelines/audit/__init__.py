@@ -1,0 +1,1 @@
+"""Counting the leaks of a given split."""

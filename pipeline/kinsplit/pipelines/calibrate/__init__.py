@@ -1,0 +1,1 @@
+"""Showing what each threshold would do."""

@@ -1,0 +1,173 @@
+"""`kinsplit calibrate`, whole, as a stage graph."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kinsplit.config.inspections import Calibration
+from kinsplit.config.tuning import Tuning
+from kinsplit.core.arrays import Records
+from kinsplit.engine import Loop, Ranges, derive, stage
+from kinsplit.pipelines.calibrate import level_graph, threshold_table
+from kinsplit.pipelines.calibrate.known_cosines import count_known
+from kinsplit.pipelines.calibrate.level_graph import EDGE, Graph
+from kinsplit.pipelines.calibrate.survey import QUERIED, Scale, Survey, SurveySpec, surveying
+from kinsplit.pipelines.calibrate.threshold_table import KeyGroups, SurveyGraph
+from kinsplit.pipelines.inputs import read_inputs
+from kinsplit.pipelines.planning import JobPlan, Product
+from kinsplit.reporting.report_sections import inspected
+from kinsplit.results.inspection_reports import CalibrationReport
+from kinsplit.results.report import ReportWarning
+from kinsplit.stages.components.forest import LINK
+from kinsplit.stages.components.grouping import group_rows
+from kinsplit.stages.members import MemberSource, with_groups
+from kinsplit.stages.neighbors.encoding import encode_vectors
+from kinsplit.stages.neighbors.fit import Fit, fit_index
+from kinsplit.stages.neighbors.search import with_codes
+from kinsplit.stages.publish import examples, overview
+from kinsplit.stages.sampling import sizing
+from kinsplit.storage import scratch
+from kinsplit.tables.corpus import Corpus
+
+#: The rows of the first, small sample, and those whose groups are followed.
+_PILOT_ROWS, _SEEDS = 200, 1000
+#: Following goes on for this many rounds, each of at most this many rows.
+_ROUNDS, _ROUND_ROWS = 5, 2500
+_MAX_NEIGHBOURS, _MIN_GIANT = 100, 10
+#: A pair costs as much as this many comparisons.
+_PAIR_COST = 50
+
+
+def thresholds(job: Calibration) -> list[float]:
+    """Return the thresholds to show, ascending: the given ones, and each 0.01 above the lowest."""
+    given = {job.min_threshold, job.threshold or 1}
+    return sorted(given | {n / 100 for n in range(101) if n / 100 > min(given)})
+
+
+def graph(plan: JobPlan) -> Product:
+    """Build the stage graph: encode the vectors, group the rows by key, and survey the pairs."""
+    job, inputs = plan.job, read_inputs(plan)
+    assert isinstance(job, Calibration)
+    lowest = job.model_copy(update={"threshold": thresholds(job)[0]})
+    one_cell = replace(plan.tuning, exact_rows=plan.corpus.rows)
+    fit = fit_index(lowest, inputs.vector_sources, inputs.vectors, one_cell)
+    codes = encode_vectors(fit, inputs.vectors)
+    sources = derive(with_codes, inputs.sources, inputs.vectors, codes)
+    # Known pairs are what is measured here, so only keys tie rows beforehand.
+    grouping = group_rows(sources, inputs.key_links, False)
+    rows = (derive(with_groups, sources, grouping.urls), grouping.sizes, inputs.known_links)
+    fields = _survey_thresholds(job, plan.tuning, inputs.corpus, fit, *rows)
+    return Product(derive(_report, plan, fields, inputs.facts, inputs.warnings), [])
+
+
+def _report(
+    plan: JobPlan, fields: dict[str, Any], facts: dict[str, Any], warnings: list[ReportWarning]
+) -> CalibrationReport:
+    fields = fields | {"warnings": warnings + fields["warnings"]}
+    return CalibrationReport(**inspected(plan.draft, facts), **fields)
+
+
+@stage("compare", runs=["pilot", "follow", "known", "publish"])
+def _survey_thresholds(
+    run: Loop,
+    job: Calibration,
+    tuning: Tuning,
+    corpus: Corpus,
+    fit: Fit,
+    sources: list[MemberSource],
+    sizes: dict[int, int],
+    known_links: Ranges,
+) -> dict[str, Any]:
+    """Return the fields that only a calibration's report has. `sizes` are the key groups'."""
+    bad_rows, label = sum(scratch.count(s.bad_rows) for s in sources), corpus.bindings.label
+    # In a small corpus, even one group of all the rows would be no giant.
+    limit = min(sizing.group_limit(job, sizes), max(_MIN_GIANT, (corpus.rows - bad_rows) // 5))
+    limit, cosines = job.max_group_rows or limit, thresholds(job)
+    groups = KeyGroups(cosines, job.group_by, sizes, limit)
+    column = job.label_column if label and label.kind != "number" else None
+    scale = Scale(fit, cosines, job.seed, column, len(job.group_by), min(_MAX_NEIGHBOURS, limit))
+    surveyor = _Surveyor(run, tuning, sources, scale, limit)
+    surveys = surveyor.surveys()
+    graphs = [surveyor.graph_of(*survey) for survey in surveys]
+    levels = {n: row for g in graphs for n, row in threshold_table.by_level(groups, g).items()}
+    counts, is_sample = list[int](), False
+    if known_links:
+        vectors = [source.vectors for source in sources if source.vectors]
+        counts, is_sample = run(count_known(scale, known_links, vectors, corpus.partition_rows))
+    rows = threshold_table.with_known(levels, counts, is_sample)
+    level, reason = threshold_table.suggestion(rows, limit, 1 - bad_rows / corpus.rows)
+    shown = len(rows) - 1 if level is None else level
+    covering = [g for g in graphs if g.level <= shown][-1]
+    members, sizes = threshold_table.groups_at(groups, covering, shown)
+    pairs = examples.some_pairs([scratch.load(survey.links, LINK) for _, survey in surveys])
+    images = examples.image_view(job, corpus)
+    message = f"{bad_rows:,} vectors are missing, zero or not finite, and pair with nothing."
+    warning = ReportWarning(code="bad_embedding", message=message, remedy="Embed them again.")
+    return {
+        "suggested_threshold": None if level is None else rows[level].threshold,
+        "reason": reason,
+        "compared_rows": scratch.count(surveys[-1][1].queried),
+        "max_group_rows": limit,
+        "known_pairs": sum(counts) or None,
+        "thresholds": rows,
+        "warnings": [warning] if bad_rows else [],
+        "group_sizes": overview.group_sizes(sizes),
+        "examples": run(examples.describe_examples(sources, images, pairs, members)),
+    }
+
+
+class _Surveyor(NamedTuple):
+    """Chooses and runs the surveys that the budget of pairs allows."""
+
+    run: Loop
+    tuning: Tuning
+    sources: list[MemberSource]
+    scale: Scale
+    max_group_rows: int
+
+    def _survey(self, name: str, spec: SurveySpec) -> tuple[SurveySpec, Survey]:
+        return spec, self.run(surveying(name)(self.scale, spec, self.sources))
+
+    def surveys(self) -> list[tuple[SurveySpec, Survey]]:
+        """Run the surveys, and return them with the main one last.
+
+        A small pilot covers the low thresholds, which have too many pairs for the main survey.
+        """
+        rows, tuning = self.sources[-1].stop, self.tuning
+        is_small = rows <= tuning.calibration_exact_rows
+        if is_small and rows * rows <= 2 * tuning.calibration_pairs:
+            return [self._survey("compare", SurveySpec(0, 1))]
+        pilot = self._survey("pilot", SurveySpec(0, min(0.5, _PILOT_ROWS / rows)))
+        counts = np.array(pilot[1].counts)[:, 0]
+        per_row = np.cumsum(counts[::-1])[::-1] / max(1, scratch.count(pilot[1].queried))
+        sampled = min(rows // 2, tuning.calibration_sample_rows)
+        # With every row compared, each pair is found once.
+        options = [(1.0, rows / 2)] if is_small else []
+        for share, queries in (*options, (sampled / rows, sampled)):
+            max_pairs = tuning.calibration_pairs + queries * rows / _PAIR_COST
+            for level in np.flatnonzero(queries * per_row <= max_pairs)[:1].tolist():
+                main = self._survey("compare", SurveySpec(level, share))
+                return [pilot, main] if level else [main]
+        return [pilot]
+
+    def graph_of(self, spec: SurveySpec, survey: Survey) -> SurveyGraph:
+        """Build a survey's graph. A sample shows no chains, so follow its pairs for some rounds."""
+        found, counts = _graph_with(np.empty(0, EDGE), survey), np.array(survey.counts)
+        if spec.share == 1:
+            return SurveyGraph(spec.level, counts, found, None)
+        queried = scratch.load(survey.queried, QUERIED)
+        seeds = queried.take(np.argsort(queried["random_key"])[:_SEEDS])
+        seen, levels = queried["group"][queried["rows"] == 1], len(self.scale.thresholds)
+        for _ in range(_ROUNDS):
+            nodes = found.frontier(seeds["group"], seen, levels, self.max_group_rows)
+            if not len(groups := found.nodes[nodes[np.cumsum(found.rows[nodes]) <= _ROUND_ROWS]]):
+                break
+            _, more = self._survey("follow", SurveySpec(spec.level, groups=groups.tolist()))
+            seen, found = np.concatenate([seen, groups]), _graph_with(found.edges, more)
+        return SurveyGraph(spec.level, counts, found, (queried, seeds))
+
+
+def _graph_with(edges: Records, survey: Survey) -> Graph:
+    more = scratch.load(survey.edges, EDGE)
+    return level_graph.graph_of(level_graph.strongest_forest([edges, more]))

@@ -1,0 +1,102 @@
+"""Running `audit` and `calibrate` as jobs, in a temporary folder if they have no output."""
+
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, cast
+
+from kinsplit.config.commands import ReadSettings
+from kinsplit.config.inspections import Audit, Calibration, Inspection
+from kinsplit.config.setting_types import Path
+from kinsplit.config.tuning import Tuning
+from kinsplit.core.errors import KinsplitError, SettingsError
+from kinsplit.engine.cluster import Client
+from kinsplit.features.series import series_log
+from kinsplit.pipelines.attempt import Command
+from kinsplit.pipelines.audit import pipeline as auditing
+from kinsplit.pipelines.calibrate import pipeline as calibration
+from kinsplit.pipelines.driver import perform
+from kinsplit.pipelines.result_file import recorded
+from kinsplit.results.inspection_reports import AuditReport, CalibrationReport
+from kinsplit.results.report import Findings
+from kinsplit.splits.finished import FinishedSplit
+from kinsplit.stages.publish.output_files import CLAIM
+from kinsplit.storage import access, store
+from kinsplit.storage.access import Session
+from kinsplit.storage.work_folder import WorkFolder
+
+_DEFAULT_TUNING = Tuning()
+
+
+def audit(job: Audit, client: Client | None, tuning: Tuning = _DEFAULT_TUNING) -> AuditReport:
+    """Count the leaks of a split. `--splits` may name a table, a kinsplit output or a series."""
+    origin = None
+    with access.using(Session(access.of(job))):
+        url = job.splits and series_log.resolved(store.absolute(job.splits))
+        if url and store.exists(f"{url}/{CLAIM}"):
+            reading = ReadSettings(storage_option=job.storage_option, patience=job.patience)
+            split = FinishedSplit(url, reading)
+            job, origin = job.model_copy(update={"splits": f"{split.url}/manifest"}), split.report
+            _check_private(job, origin.settings["vault"])
+    command = Command(partial(auditing.graph, has_output=bool(job.output), origin=origin))
+    return cast("AuditReport", _inspect(command, job, client, tuning))
+
+
+def _check_private(job: Audit, vault: str | None) -> None:
+    if vault and job.output and not f"{store.absolute(job.output)}/".startswith(f"{vault}/"):
+        raise SettingsError(
+            "The audit's files would show the labels and places that the split's vault hides. "
+            f"Name an --output within {vault}, or leave it out."
+        )
+
+
+def settings_of(output: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings to audit a kinsplit output with: the output's, overridden by `given`."""
+    reading = ReadSettings(**{name: given[name] for name in ReadSettings.names() if name in given})
+    finished = FinishedSplit(output, reading)
+    names = [n for n, field in Audit.names().items() if Audit.describe(field)["changes_answer"]]
+    stated = finished.stated(*names)
+    if given.get("id"):
+        stated.pop("positional_ids", None)
+    return stated | {"splits": finished.url, **given}
+
+
+def calibrate(
+    job: Calibration, client: Client | None, tuning: Tuning = _DEFAULT_TUNING
+) -> CalibrationReport:
+    """Measure what each threshold would do to the corpus, and suggest one."""
+    return cast("CalibrationReport", _inspect(Command(calibration.graph), job, client, tuning))
+
+
+def _inspect(command: Command, job: Inspection, client: Client | None, tuning: Tuning) -> Findings:
+    with recorded(job.result_file, job.output) as outcome:
+        if job.output:
+            report = perform(command, job, client, tuning, outcome)
+        else:
+            with _with_temporary_output(job) as temporary:
+                report = perform(command, temporary, client, tuning, None)
+            settings = report.settings | {"output": None, "work": job.work}
+            report = report.model_copy(update={"output": None, "settings": settings})
+        outcome.succeed(report)
+    return report
+
+
+@contextmanager
+def _with_temporary_output(job: Inspection) -> Iterator[Inspection]:
+    """Yield the job with an output that is removed afterwards, whatever happens."""
+    with ExitStack() as stack:
+        work = job.work or stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="kinsplit-", ignore_cleanup_errors=True)
+        )
+        output = f"{work}/{store.MARK}{job.command}-{uuid.uuid4().hex}"
+        try:
+            yield job.model_copy(update={"output": output, "work": work})
+        finally:
+            with suppress(KinsplitError), access.using(Session(access.Access(job.storage_option))):
+                work, output = store.absolute(work), store.absolute(output)
+                store.remove([file.url for file in store.files_under(output)])
+                store.remove_marked(output)
+                if not job.keep_work:
+                    WorkFolder(work, output).clear()

@@ -1,0 +1,110 @@
+"""`kinsplit run`, whole. Each call below adds a node to the stage graph, and runs nothing."""
+
+from kinsplit.core.arrays import flatten
+from kinsplit.engine import after, derive, identified, lazy
+from kinsplit.features.history.bridges import name_bridges
+from kinsplit.features.history.continued_search import continue_search
+from kinsplit.features.history.forgetting import Erasure, forget_ids
+from kinsplit.features.history.history_files import Carryover
+from kinsplit.features.history.key_names import aliases
+from kinsplit.features.history.loading import load_history
+from kinsplit.features.history.previous import standing_sets
+from kinsplit.features.history.saving import Chain, save_history
+from kinsplit.features.history.screening import screen_for
+from kinsplit.features.history.tie_digests import digest_vectors, row_ties, sort_known_pairs
+from kinsplit.features.references.match_files import MatchFiles, write_matches
+from kinsplit.features.references.matching import match_values, match_vectors
+from kinsplit.features.series import siblings
+from kinsplit.features.vault.hidden_manifests import hidden_rows, publish_hidden_rows
+from kinsplit.features.vault.vault_files import write_vault
+from kinsplit.pipelines.attempt import Command
+from kinsplit.pipelines.inputs import read_inputs, search_all
+from kinsplit.pipelines.planning import JobPlan, Product
+from kinsplit.pipelines.split_report import StageResults, early_check, split_report
+from kinsplit.reporting import acceptance
+from kinsplit.stages.components.grouping import group_rows
+from kinsplit.stages.components.key_lookup import KeySalts
+from kinsplit.stages.constraints import Constraint, constrained
+from kinsplit.stages.members import with_placement
+from kinsplit.stages.neighbors.search import with_codes
+from kinsplit.stages.publish.overview import survey_split
+from kinsplit.stages.publish.publishing import publish
+from kinsplit.stages.sampling.placement import place_rows
+from kinsplit.stages.seal.rounds import RowGraph, draw_and_seal
+
+
+def graph(plan: JobPlan) -> Product:
+    job, tuning, output, others = plan.job, plan.tuning, plan.output(), plan.auxiliary
+    threshold, form = job.threshold or 1, plan.corpus.bindings.key_form
+
+    # 1. Read the rows, link them by their keys and known pairs, and search their vectors.
+    inputs = read_inputs(plan)
+    corpus, sources, vectors = inputs.corpus, inputs.sources, inputs.vectors
+    links, index = [inputs.key_links, inputs.known_links], None
+    ends, digests = [], []
+    if job.has_vectors:
+        index = search_all(plan, inputs)
+        ends = sort_known_pairs([t.ends for t in inputs.known], sources) if inputs.known else []
+        digests = digest_vectors(vectors) if plan.previous else index.identities
+    ties = derive(row_ties, sources, job.group_by, ends, digests)
+
+    # 2. Features turn what they know into constraints on rows.
+    constraints: list[Constraint] = []
+    previous, history, carryover = None, None, Carryover()
+    if plan.previous:
+        previous, naming = plan.earlier(plan.previous), aliases(job, plan.previous, form)[0]
+        history = load_history(job, previous, ties, [t.dangling for t in inputs.known], naming)
+        constraints.append(history.bounds)
+        links, carryover = [*links, history.links], history.carryover
+        if index is not None:
+            index = continue_search(previous, history, threshold, sources, vectors, lazy(index))
+    by_vectors = [plan.input(reference, reference.what) for reference in others.vectors]
+    by_values = [plan.input(reference, reference.what) for reference in others.tables]
+    fit, screen, matches = None, None, []
+    if index is not None:
+        fit, links = index.fit, [*links, index.links]
+        sources = derive(with_codes, sources, vectors, index.partitions)
+        screen = derive(screen_for, job, carryover.deleted, fit, tuning.screen_comparisons)
+        matches = [match_vectors(reference, sources, fit, threshold) for reference in by_vectors]
+    matches += [match_values(r, inputs.sources, form, KeySalts(job.group_by)) for r in by_values]
+    constraints += [found.exclusion for found in matches]
+
+    # 3. Group the rows, draw the held-out sets and seal them. Then each row gets its split.
+    sources, all_links = derive(constrained, sources, constraints), derive(flatten, links)
+    grouping = group_rows(sources, all_links, job.undated == "train")
+    rows = derive(RowGraph, sources, all_links, inputs.known_links, fit)
+    hints, standing = identified(inputs.warnings), standing_sets(job, plan.previous)
+    check = identified(derive(early_check, plan, hints))
+    sealed = draw_and_seal(job, tuning, rows, grouping, standing, screen, check, hints)
+    placement = place_rows(sealed.sources, sealed.assignment, hidden_rows if job.vault else None)
+    placed = derive(with_placement, sealed.sources, placement.urls)
+
+    # 4. Stage the manifests, read them back to check them, and stage the features' files.
+    published = publish(job, corpus, placed, sealed, output)
+    erasure, matched = Erasure(carryover, []), MatchFiles([], [], [])
+    if others.forgotten:
+        # The codes that it erases have served the screen, so no copy that they show is held out.
+        listed = plan.input(others.forgotten, f"--forget {job.forget}")
+        erasure = forget_ids(listed, inputs.sources, plan.corpus.dimensions, carryover)
+    chain = derive(Chain, previous, plan.claim.listing, ties, index, erasure.left)
+    saved = save_history(job, tuning, corpus, placed, sealed, chain, placement.hidden_rows, output)
+    if matches:
+        matched = write_matches(job, corpus, placed, [*by_vectors, *by_values], matches, output)
+    files = [published.files, saved.files, matched.files]
+
+    # 5. Report. Only a split that the job accepts is written to the vault.
+    bridges = name_bridges(sealed, saved.changes) if plan.previous else []
+    overview = survey_split(job, corpus, placed, sealed.grouping.forest, published.times)
+    results = derive(
+        StageResults, fit, sealed, published, saved, history, bridges, matched, overview
+    )
+    report = derive(split_report, plan, results, inputs.facts, inputs.warnings, erasure.warnings)
+    if job.vault:
+        files.append(publish_hidden_rows(published.hidden_rows, plan.corpus.partition_rows, output))
+        hidden = [published.hidden_rows, published.hidden_links, saved.private, matched.private]
+        private = after(derive(flatten, hidden), report, *files)
+        report = after(report, write_vault(job.vault, plan.claim.fingerprint, private))
+    return Product(report, derive(flatten, files))
+
+
+RUN = Command(graph, acceptance.enforce, siblings.check_alone)

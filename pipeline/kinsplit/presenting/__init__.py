@@ -1,1 +1,0 @@
-"""Reports as tables, charts and a page."""

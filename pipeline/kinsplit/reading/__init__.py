@@ -1,1 +1,0 @@
-"""From input files to rows and vectors."""

@@ -1,1 +1,0 @@
-"""Keeping other data sets out of the corpus: their vectors, and the values of their keys."""

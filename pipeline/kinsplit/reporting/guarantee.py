@@ -1,0 +1,150 @@
+"""A split's guarantee: what was checked, in sentences that are made from the run's counts."""
+
+from collections.abc import Iterator
+
+from kinsplit.config.job import Job
+from kinsplit.results.report import Coverage, Guarantee, Report
+from kinsplit.stages.publish import coverage
+from kinsplit.stages.seal import seal_cost
+from kinsplit.stages.seal.rounds import SealedSplit
+from kinsplit.stages.seal.verification import Sample
+from kinsplit.storage import scratch
+
+NOT_CHECKED = "Not checked for leaks"
+_UNCHECKED = "have no key's value or known pair, and were not checked"
+
+
+def guarantee(
+    job: Job, report: Report, sealed: SealedSplit, covered: dict[str, Coverage], unseen_rows: int
+) -> Guarantee:
+    """Return what the run has checked, as fields and as a statement in words.
+
+    `report` must have all its other sections. `covered` has the coverage of each held-out set and
+    of "folds". `unseen_rows` counts the ids that were in train and have no stored code.
+    """
+    held = coverage.total(counts for name, counts in covered.items() if name != "folds")
+    sample, fold_sample = sealed.rounds[0].samples if sealed.rounds else (Sample(0, 0),) * 2
+    bound = seal_cost.leak_bound(*sample, job.confidence) if sealed.share < 1 else None
+    has_fold_sample = 0 < sealed.fold_share < 1
+    fold_bound = seal_cost.leak_bound(*fold_sample, job.confidence) if has_fold_sample else None
+    if coverage.is_unchecked(job, total := coverage.total(covered.values())):
+        cause = "no vectors, keys or known pairs were given"
+        if job.link_names:
+            cause = f"none of the {total.rows:,} rows to score has a key's value or a known pair"
+        claims = [f"{NOT_CHECKED}: {cause}.", "Every row is listed once."]
+    else:
+        claims = ["Every row is listed once.", *_by_vectors(job, sealed, held, sample, bound)]
+        claims += coverage.about_row_order(report.inputs)
+        claims += _by_ties(job, report, sealed, held)
+        if job.folds:
+            claims += _folds(job, covered.get("folds", coverage.total([])), fold_sample, fold_bound)
+    if any(warning.code == "skipped_files" for warning in report.warnings):
+        claims.append("Some files beside the shards were not read.")
+    claims += _references(report)
+    claims += _history(job, report, sealed, unseen_rows)
+    if job.time:
+        names = ["train", *(selection.name for selection in sealed.assignment.selections[::-1])]
+        scope = " in dated rows" if job.undated == "train" else ""
+        claims.append(f"Time runs forward{scope}: {', then '.join(names)}.")
+    return Guarantee(
+        statement=" ".join(claims),
+        seal="none" if not job.has_vectors else "exact" if sealed.share == 1 else "sample",
+        threshold=job.threshold,
+        keys=list(job.group_by),
+        time_runs_forward=bool(job.time),
+        sealed_rows=sum(map(scratch.count, sealed.sealed_rows)),
+        seal_rounds=len(sealed.rounds),
+        folds_sealed=sealed.fold_share == 1 if job.folds else None,
+        leaking_share_bound=bound,
+        fold_leaking_share_bound=fold_bound,
+        coverage=covered,
+        unseen_trained_rows=unseen_rows,
+    )
+
+
+def _sampled(job: Job, what: str, sample: Sample, bound: float, fault: str) -> str:
+    return (
+        f"Only {sample.rows:,} sampled {what} were compared with every row: with "
+        f"{100 * job.confidence:g}% confidence, at most {bound:.3%} of {what} have {fault}."
+    )
+
+
+def _pair(job: Job, place: str = "outside its group") -> str:
+    return f"a cosine of {job.threshold} or more with a row {place}"
+
+
+def _by_vectors(
+    job: Job, sealed: SealedSplit, held: Coverage, sample: Sample, bound: float | None
+) -> Iterator[str]:
+    pair = _pair(job, "in another split") if sealed.cut_giants else _pair(job)
+    if not job.has_vectors:
+        yield "No vectors were compared."
+    elif not held.rows:
+        yield "No row is held out."
+    elif bound is None:
+        yield f"No held-out row has {pair}: all {held.with_vector:,} were compared with every row."
+    else:
+        yield _sampled(job, "held-out rows", sample, bound, pair)
+
+
+def _by_ties(job: Job, report: Report, sealed: SealedSplit, held: Coverage) -> Iterator[str]:
+    yield "No group is in two splits."
+    for key, rows in held.with_key.items():
+        share = f"{rows:,} of {held.rows:,} held-out rows"
+        yield f"No value of {key!r} is in two splits: {share} have one."
+    if job.pairs:
+        ties = sum(table.ties for table in report.inputs.pairs)
+        listed = sum(table.rows for table in report.inputs.pairs)
+        yield f"No known pair is in two splits: {ties:,} of the {listed:,} listed tie two rows."
+    if held.unchecked:
+        yield f"{held.unchecked:,} held-out rows {_UNCHECKED}."
+    if sealed.cut_giants:
+        yield "Giant groups are cut into pieces: no pair and no key crosses splits, but chains may."
+
+
+def _folds(job: Job, folds: Coverage, sample: Sample, bound: float | None) -> Iterator[str]:
+    yield f"No group is in two folds{', and the folds run forward in time' if job.time else ''}."
+    if bound is not None:
+        yield _sampled(job, "rows of the folds", sample, bound, _pair(job))
+    elif job.has_vectors:
+        yield "The seal covers the folds: no pair crosses them."
+    if folds.unchecked:
+        yield f"{folds.unchecked:,} of the {folds.rows:,} rows in the folds {_UNCHECKED}."
+
+
+def _history(job: Job, report: Report, sealed: SealedSplit, unseen_rows: int) -> Iterator[str]:
+    if chain := report.previous:
+        if chain.merged:
+            splits = len(chain.merged) + 1
+            yield f"Nothing that was in train in any of {splits:,} splits is held out."
+        else:
+            moved = "a later" if job.roll_forward else "another"
+            yield "Nothing that was in train before is held out."
+            yield f"No held-out row has moved to {moved} split."
+        gone = f"{chain.deleted_codes:,} training vectors that were deleted or replaced"
+        if chain.deleted_codes and sealed.is_screened:
+            yield f"No held-out row pairs with any of {gone}."
+        elif chain.deleted_codes:
+            yield f"The held-out rows were too many to compare with {gone}."
+        if chain.has_runs_without_codes and job.has_vectors:
+            yield "Training vectors that were replaced under release 0.1.0 were not compared."
+        if chain.has_exact_values and chain.absent_rows and job.group_by and not job.exact_keys:
+            yield (
+                f"The key values of {chain.absent_rows:,} deleted rows may be known only as they "
+                "were spelled."
+            )
+    if unseen_rows:
+        yield (
+            f"The history can no longer see {unseen_rows:,} trained rows, so their copies may be "
+            "held out. They were forgotten, or deleted without a code of today's embeddings."
+        )
+
+
+def _references(report: Report) -> Iterator[str]:
+    no_row = "No row in train, validation or test"
+    if by_vectors := [reference for reference in report.references if not reference.keys]:
+        usable = sum(reference.rows - reference.bad_vectors for reference in by_vectors)
+        yield f"{no_row} pairs with any of {usable:,} reference vectors."
+    for reference in report.references:
+        if keys := " or ".join(map(repr, reference.keys)):
+            yield f"{no_row} shares a value of {keys} with a reference of {reference.rows:,} rows."

@@ -1,0 +1,104 @@
+"""`report.html`: one file that needs no network, and shows the data's text only as text."""
+
+import base64
+import hashlib
+import json
+from functools import cache
+from importlib import resources
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from kinsplit.config.settings import given
+from kinsplit.reporting import charts, text_tables
+from kinsplit.reporting.guarantee import NOT_CHECKED
+from kinsplit.results.inspection_reports import AuditReport, CalibrationReport
+from kinsplit.results.report import Findings, Report
+
+#: These bound the page, whatever the corpus.
+_MAX_WARNINGS, _MAX_CLASSES = 50, 200
+
+
+def _file(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["brief"] = text_tables.brief
+    script = _file("page.js")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    assets = {"script": Markup(script), "script_digest": digest, "style": Markup(_file("page.css"))}
+    return environment.from_string(_file("page.html"), assets)
+
+
+def _head(report: Findings) -> dict[str, Any]:
+    """Return the page's headline, its verdict, and the tables that support it."""
+    if isinstance(report, CalibrationReport):
+        value = report.suggested_threshold
+        return {
+            "headline": f"Try a threshold of {value:g}" if value else "No threshold is safe",
+            "mood": "neutral" if value else "bad",
+            "verdict": report.reason,
+            "tables": {"Thresholds": text_tables.thresholds(report, report.thresholds)},
+            "notes": text_tables.calibration_notes(report),
+        }
+    if isinstance(report, AuditReport):
+        leaks = any(counts.rows for counts in report.leaks.values())
+        is_partial = report.warnings or report.seal == "sample"
+        leaking = "This split leaks, within the limit" if report.passed else "This split leaks"
+        return {
+            "headline": leaking if leaks else "No leak was found",
+            "mood": "bad" if not report.passed else "neutral" if leaks or is_partial else "good",
+            "verdict": report.verdict,
+            "tables": {"Leaks": text_tables.leaks(report), "Sets": text_tables.sizes(report)},
+            "notes": list(text_tables.audit_notes(report).values()),
+            "command": report.repair,
+            "command_title": text_tables.repair_title(report),
+        }
+    assert isinstance(report, Report)
+    assert report.guarantee
+    headline = {
+        "exact": "No held-out row leaks",
+        "sample": "A sample of the held-out rows was checked",
+        "none": "No key value is in two sets, but no vectors were compared",
+    }[report.guarantee.seal]
+    if report.groups and report.groups.cut_giants and report.guarantee.seal == "exact":
+        headline = "No pair or key value is in two sets, but a chain of pairs may be"
+    mood = "good" if report.guarantee.seal == "exact" else "neutral"
+    if report.guarantee.fold_leaking_share_bound is not None and report.guarantee.seal == "exact":
+        headline, mood = f"{headline}, and a sample of the folds was checked", "neutral"
+    if (order := report.inputs.row_order) and (order.disagreeing or not order.agreeing):
+        headline, mood = f"{headline}, if the vectors are in the rows' order", "neutral"
+    if any(warning.code == "no_ties" for warning in report.warnings):
+        headline, mood = NOT_CHECKED, "bad"
+    return {
+        "headline": headline,
+        "mood": mood,
+        "verdict": report.guarantee.statement,
+        "tables": {"Sets": text_tables.sizes(report)},
+        "notes": [f"{title}: {text}" for title, text in text_tables.run_notes(report)],
+    }
+
+
+def render(report: Findings) -> str:
+    """Return the HTML of a report's page. Its size does not grow with the corpus."""
+    balances = report.balance if isinstance(report, Report | AuditReport) else {}
+    settings = {n: json.dumps(v, ensure_ascii=False) for n, v in given(report.settings).items()}
+    return _template().render(
+        {"command": None} | _head(report),
+        report=report,
+        warnings=report.warnings[:_MAX_WARNINGS],
+        charts=list(charts.of(report)),
+        classes=[
+            (column, balance.class_count, text_tables.classes(balance, _MAX_CLASSES))
+            for column, balance in list(balances.items())[: charts.MAX_COLUMNS]
+        ],
+        bands=text_tables.bands(report.examples.pairs),
+        has_images=bool(report.settings["image_column"]),
+        settings=settings,
+    )

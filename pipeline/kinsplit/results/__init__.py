@@ -1,0 +1,1 @@
+"""What the commands return and store: reports, answers and the result file."""

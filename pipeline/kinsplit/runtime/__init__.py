@@ -1,1 +1,0 @@
-"""Storage, the exchange of records between tasks, and Dask."""

@@ -1,1 +1,0 @@
-"""The proof that no held-out row leaks."""

@@ -1,1 +1,0 @@
-"""Finding pairs of similar vectors."""

@@ -1,0 +1,66 @@
+"""Where the commands on a finished split run their stages, and keep their scratch."""
+
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+
+from kinsplit.config.tuning import Tuning
+from kinsplit.core.errors import KinsplitError, SettingsError
+from kinsplit.engine import Executor, cluster, inline, preflight
+from kinsplit.engine.cluster import Client
+from kinsplit.engine.inline import InlineExecutor
+from kinsplit.engine.preflight import Presence
+from kinsplit.engine.worker import Run
+from kinsplit.storage import access, store
+
+
+@dataclass
+class Executors:
+    """Makes each stage's executor, with scratch in `folder`. Without a client it runs inline."""
+
+    folder: str
+    client: Client | None
+
+    def __post_init__(self) -> None:
+        self._numbers, self._budget = count(), inline.BUDGET
+        if self.client:
+            self._presence = Presence(self.client, access.session().access.patience_s)
+            self._presence.wait()
+            preflight.check_versions(self.client)
+            try:
+                preflight.check_reach(self.client, [], [self.folder])
+            except SettingsError as error:
+                raise SettingsError(f"{error} Name such a folder with --work.") from None
+            self._budget = cluster.size_of(self.client).budget(Tuning())
+
+    def new(self, name: str) -> Executor:
+        """Make an executor with a new folder for a stage."""
+        folder = f"{self.folder}/{name}-{next(self._numbers)}"
+        if self.client is None:
+            return InlineExecutor(name, folder, self._budget)
+        run = Run(access.session().access)
+        return Executor(name, folder, self.client, self._budget, run, False, self._watch)
+
+    def _watch(self) -> None:
+        self._presence.check()
+
+
+def new_folder(work: str | None) -> str:
+    """Return a new scratch folder: in `work`, or else in the system's temporary folder."""
+    if work is None:
+        return tempfile.mkdtemp(prefix="kinsplit-")
+    return f"{store.absolute(work)}/kinsplit-{uuid.uuid4().hex}"
+
+
+@contextmanager
+def passing(work: str | None, client: Client | None = None) -> Iterator[Executors]:
+    """Yield `Executors` whose scratch is removed afterwards."""
+    folder = new_folder(work)
+    try:
+        yield Executors(folder, client)
+    finally:
+        with suppress(KinsplitError):
+            store.remove_marked(folder)

@@ -1,0 +1,1 @@
+"""From links between rows to groups: connected components of any size."""

@@ -1,0 +1,80 @@
+"""The files that the rows stage stores for each partition."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from kinsplit.core.arrays import Array, Records
+from kinsplit.storage import scratch
+from kinsplit.storage.scratch import Ranges
+from kinsplit.tables.columns import classes
+from kinsplit.tables.columns.times import UNDATED
+
+
+def row_dtype(class_columns: int) -> np.dtype[Any]:
+    """Return the record of a row: its row hash, its time, its classes' hashes and its flags.
+
+    `classes` is zero for a class column with lists. A filtered or train-only row is never
+    `labelled`, so it counts towards no size or share. `fixed` is the split whose condition the row
+    passes, or 0.
+    """
+    flags = [(name, bool) for name in ("labelled", "filtered", "train_only")]
+    hashes = ("classes", np.uint64, (class_columns,))
+    return np.dtype(
+        [("row_hash", np.int64), ("time", np.int64), hashes, *flags, ("fixed", np.int8)]
+    )
+
+
+class RowFiles(NamedTuple):
+    """One partition's files, and the corrections that only the whole corpus could show.
+
+    The files are written once. The `load` methods apply the corrections.
+    """
+
+    prefix: str
+    class_columns: int
+    #: `KEYED` records, and those of each `Alias`.
+    keys: Ranges
+    aliases: Ranges
+    #: For each key, the rows that have a value.
+    keyed_rows: list[int]
+    #: (row in the partition, new row hash) for each row hash that collided with another.
+    moved_row_hashes: list[tuple[int, int]]
+    #: By class column: the `LISTED` records of one with lists, and the bins of one with numbers.
+    lists: dict[int, Ranges]
+    edges: dict[int, list[float]]
+    #: The ascending times at which spans begin and end whose rows count as undated.
+    undated_edges: Sequence[int] = ()
+
+    def load(self) -> Records:
+        """Return a `row_dtype` record for each row.
+
+        A class column of numbers holds their float64 bits until it has its `edges`, and the hashes
+        of their bins from then on.
+        """
+        rows = scratch.read_array(f"{self.prefix}.rows", row_dtype(self.class_columns))
+        rows = rows.copy() if self.moved_row_hashes or self.edges or self.undated_edges else rows
+        if self.undated_edges:
+            is_within = np.searchsorted(self.undated_edges, rows["time"], "right") % 2 == 1
+            rows["time"][is_within] = UNDATED
+        if self.moved_row_hashes:
+            index, row_hash = zip(*self.moved_row_hashes, strict=True)
+            rows["row_hash"][list(index)] = row_hash
+        for n, edges in self.edges.items():
+            column = rows["classes"][:, n]
+            column[:] = classes.bin_hashes(column.view(np.float64), edges, n)
+        return rows
+
+    def load_hashes(self) -> Array:
+        """Return the 128-bit hash of each id, as (rows, 2)."""
+        return scratch.read_array(f"{self.prefix}.hashes", np.dtype(np.uint64)).reshape(-1, 2)
+
+    def load_values(self) -> pa.Table:
+        """Return the columns `id`, `label` if there is one, and `class_N` for each class column."""
+        table = scratch.read_table(f"{self.prefix}.values")
+        for n, edges in self.edges.items():
+            names = classes.bin_names(table[name := f"class_{n}"].to_numpy(), edges)
+            table = table.drop_columns(name).append_column(name, names)
+        return table

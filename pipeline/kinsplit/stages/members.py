@@ -1,0 +1,236 @@
+"""A partition's rows as tasks load them: first alone, then with their groups, then with splits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import partial
+
+import numpy as np
+
+from kinsplit.core.arrays import INDEX, Array, Ints, Mask, Records, records
+from kinsplit.core.schema import NO_REASON, REASON_CODES, REASONS, TRAIN
+from kinsplit.stages.bounds import BOUNDS, Mark, unbounded
+from kinsplit.stages.ingest.row_files import RowFiles
+from kinsplit.storage import scratch, store
+from kinsplit.storage.scratch import Ranges, RecordRange
+from kinsplit.tables.columns.classes import LISTED
+from kinsplit.tables.columns.key_values import KEYED
+from kinsplit.tables.columns.times import UNDATED
+from kinsplit.tables.shards import Partition
+from kinsplit.tables.vectors import Vectors
+
+#: What each row knows of its group.
+GROUP_FIELDS = [
+    #: The group's number, which is its minimum row hash.
+    ("group", np.int64),
+    ("group_rows", np.int64),
+    #: In a group that stays held out, only the set's rows count.
+    ("group_counted", np.int64),
+    #: Its earliest time, and the earliest among its rows that could train.
+    ("group_start", np.int64),
+    ("group_trainable", np.int64),
+    #: The minimum `Mark` and fold of its rows' bounds, and the latest split that one is fixed in.
+    ("group_mark", np.int8),
+    ("group_fold", np.int8),
+    ("group_fixed", np.int8),
+    #: The minimum `spreading` of its rows.
+    ("group_exclusion", np.int8),
+    ("group_cut", np.int32),
+]
+GROUP = np.dtype(GROUP_FIELDS)
+#: Where a row ends up. It is decided once, by `sampling.placement`.
+PLACEMENT = np.dtype(
+    [
+        ("split", np.int8),
+        ("reason", np.int8),
+        #: Its fold if it trains in one, else -1.
+        ("fold", np.int8),
+        ("group_split", np.int8),
+        #: Whether a row of its group trains.
+        ("group_trains", bool),
+        #: Whether it came after the draw, and is excluded since the cutoffs have not moved.
+        ("late", bool),
+        #: Whether its label and place are left out of the output.
+        ("hidden", bool),
+    ]
+)
+#: The start of a group with no dated row.
+NEVER = np.iinfo(np.int64).max
+
+
+class Cut(IntEnum):
+    """Whether a row's group is a piece of a giant."""
+
+    WHOLE = 0
+    PIECE = 1
+    #: A row of the giant has bounds, so no more pieces of it are drawn.
+    OLD_PIECE = 2
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Arrays with an item for each row of a partition."""
+
+    row_hash: Ints
+    time: Ints
+    classes: Array
+    lists: dict[int, Ranges]
+    #: False for a filtered or train-only row.
+    labelled: Mask
+    filtered: Mask
+    train_only: Mask
+    #: The split whose condition a row passes, or 0.
+    fixed: Array
+    #: The latest split with a piece that a row pairs with, its own included, or 0.
+    near: Array
+    #: Rows whose vector is zero or not finite.
+    bad: Mask
+    #: The first reason for which a row is excluded whatever is drawn, or `NO_REASON`.
+    exclusion: Array
+    #: The first such reason among those that exclude the row's whole group.
+    spreading: Array
+    #: Rows that count towards a size: labelled, not excluded so, and dated if the job has times.
+    counted: Mask
+    bounds: Records
+
+    def classes_of(self, rows: Ints, column: int) -> tuple[Ints, Array]:
+        """List the classes that these ascending rows have in a class column.
+
+        Returns two arrays with an item for each class of each row: the index in `rows`, and the
+        class's hash. Only in a column with lists can a row have several or none.
+        """
+        if column not in self.lists:
+            return np.arange(len(rows)), self.classes[rows, column]
+        listed, places = scratch.load(self.lists[column], LISTED), np.full(len(self.time), -1)
+        places[rows] = np.arange(len(rows))
+        index = places[listed["row"]]
+        return index[index >= 0], listed["hash"][index >= 0]
+
+    def label_hashes(self, column: int) -> Array:
+        """Return a hash of each row's class or set of classes, and zero for an unlabelled row."""
+        labelled, result = np.flatnonzero(self.labelled), np.zeros(len(self.time), np.uint64)
+        index, hashes = self.classes_of(labelled, column)
+        np.add.at(result, labelled[index], hashes)
+        return result
+
+
+@dataclass(frozen=True)
+class Members(Rows):
+    """The rows with their `GROUP_FIELDS`."""
+
+    group: Ints
+    group_rows: Ints
+    group_counted: Ints
+    group_start: Ints
+    group_trainable: Ints
+    group_mark: Array
+    group_fold: Array
+    group_fixed: Array
+    group_exclusion: Array
+    group_cut: Array
+
+    def groups(self, rows: Ints) -> Records:
+        """Return the `GROUP` record of each of these rows."""
+        return records(GROUP, **{name: getattr(self, name)[rows] for name, _ in GROUP_FIELDS})
+
+
+@dataclass(frozen=True)
+class RowSource:
+    """Where a task finds a partition's rows. Lists of rows are stored as `INDEX`."""
+
+    partition: Partition
+    files: RowFiles
+    #: Its files from the side tables.
+    joined: Sequence[str] = ()
+    is_timed: bool = False
+    vectors: Vectors | None = None
+    #: A record with `Fit.field` for each row.
+    codes: Sequence[RecordRange] = ()
+    bad_rows: Sequence[RecordRange] = ()
+    #: From `constraints`.
+    excluded: Sequence[tuple[str, Ranges]] = ()
+    bounds_url: str | None = None
+    checked_rows: Sequence[RecordRange] = ()
+    barred_rows: Sequence[RecordRange] = ()
+    #: If giants are cut: each row's `Cut`, and for a split the rows that pair with its pieces.
+    cut_url: str | None = None
+    near_rows: Sequence[tuple[int, Ranges]] = ()
+
+    @property
+    def number(self) -> int:
+        return self.partition.number
+
+    @property
+    def start(self) -> int:
+        return self.partition.start
+
+    @property
+    def stop(self) -> int:
+        return self.partition.stop
+
+    def keyed(self) -> Records:
+        """Read a `KEYED` record for each value of a key in each row."""
+        return scratch.load(self.files.keys, KEYED)
+
+    def load(self) -> Rows:
+        """Read the partition's rows, and apply the constraints to them."""
+        stored = self.files.load()
+        rows = {name: stored[name] for name in stored.dtype.names or ()}
+        bad, near = np.zeros(len(stored), bool), np.zeros(len(stored), np.int8)
+        bad[scratch.load(self.bad_rows, INDEX)] = True
+        for split, ranges in sorted(self.near_rows):
+            near[scratch.load(ranges, INDEX)] = split
+        exclusion, spreading = np.full((2, len(stored)), NO_REASON, np.int8)
+        excluded = [("filtered", rows["filtered"]), ("bad_embedding", bad)]
+        for name, index in excluded + [(n, scratch.load(r, INDEX)) for n, r in self.excluded]:
+            for reasons in (exclusion, spreading) if REASONS[name].takes_group else (exclusion,):
+                reasons[index] = np.minimum(reasons[index], REASON_CODES[name])
+        counted = rows["labelled"] & (exclusion == NO_REASON)
+        if self.is_timed:
+            counted &= rows["time"] != UNDATED
+        rows |= {"bad": bad, "near": near, "exclusion": exclusion, "spreading": spreading}
+        return Rows(**rows, counted=counted, bounds=self._bounds(), lists=self.files.lists)
+
+    def _bounds(self) -> Records:
+        if self.bounds_url is None:
+            return unbounded(self.stop - self.start)
+        bounds = scratch.read_array(self.bounds_url, BOUNDS)
+        if self.checked_rows:
+            bounds, barred = bounds.copy(), scratch.load(self.barred_rows, INDEX)
+            bounds["clear"][scratch.load(self.checked_rows, INDEX)] = True
+            for name, value in (("clear", False), ("limit", TRAIN), ("mark", Mark.TRAIN)):
+                bounds[name][barred] = value
+        return bounds
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemberSource(RowSource):
+    """A `RowSource` after the rows are grouped. `groups_url` has a `GROUP` record for each row."""
+
+    groups_url: str
+
+    def load(self) -> Members:
+        read = partial(scratch.read_array, self.groups_url, GROUP)
+        rows, groups = store.together(self.groups_url, super().load, read)
+        return Members(**vars(rows), **{name: groups[name] for name, _ in GROUP_FIELDS})
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlacedSource(MemberSource):
+    """A `MemberSource` after each row has its split."""
+
+    placement_url: str
+
+    def placement(self) -> Records:
+        """Read a `PLACEMENT` record for each row."""
+        return scratch.read_array(self.placement_url, PLACEMENT)
+
+
+def with_groups(sources: Sequence[RowSource], urls: Sequence[str]) -> list[MemberSource]:
+    """Add to each source the URL of its `GROUP` records."""
+    return [MemberSource(**vars(s), groups_url=url) for s, url in zip(sources, urls, strict=True)]
+
+
+def with_placement(sources: Sequence[MemberSource], urls: Sequence[str]) -> list[PlacedSource]:
+    """Add to each source the URL of its `PLACEMENT` records."""
+    return [PlacedSource(**vars(s), placement_url=u) for s, u in zip(sources, urls, strict=True)]

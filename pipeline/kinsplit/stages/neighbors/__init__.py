@@ -1,0 +1,1 @@
+"""Approximate near-duplicate search: a quantizer, IVF cells, and exact cosines."""

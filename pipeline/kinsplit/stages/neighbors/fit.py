@@ -1,0 +1,305 @@
+"""The fit stage: train the quantizer and the IVF cells on a sample that is chosen by row hash."""
+
+import io
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kinsplit.config.job import Job
+from kinsplit.config.tuning import Tuning
+from kinsplit.core.arrays import Array, Codes, Records, flatten, records
+from kinsplit.engine import BUCKET, Bucket, Executor, Ranges, Shuffle, Task, stage
+from kinsplit.kernel import rounding
+from kinsplit.stages.cost_model import CostModel
+from kinsplit.stages.ingest.row_files import RowFiles
+from kinsplit.stages.members import RowSource
+from kinsplit.stages.neighbors import code_lengths, ivf, probe_margin, tiles
+from kinsplit.stages.neighbors.ivf import Cells, Probing
+from kinsplit.stages.neighbors.quantization import LENGTHS, Quantizer, principal_directions
+from kinsplit.storage import scratch
+from kinsplit.tables.formats import npy
+from kinsplit.tables.vectors import Vectors
+
+#: Past this, cells grow instead, because every routing task holds all the centroids.
+_MAX_CELLS = 2**19
+_SAMPLE_PER_CELL = 32
+#: The size of a part of the sample that one task loads, in rows and in values.
+_PART = (8192, 2**23)
+#: A row's best cell may lie under a parent that is not its nearest, so parents get a wider margin.
+_PARENT_FACTOR = 2
+#: A fresh row may go to this many times as many cells.
+_FRESH_FACTOR = 4
+#: Routing among all cells finds better ones, and is affordable for more cells than fitting is.
+_FLAT_ROUTING_FACTOR = 4
+#: Cells grow by up to this factor before they are routed in two levels.
+_GROWTH = 2.5
+_POINT = np.dtype([("row_hash", np.int64), ("code", np.int8, ivf.DIMENSIONS), BUCKET])
+#: For estimates: a row's usual cells with one level and with two, and seconds for each value.
+_CELLS_PER_ROW, _DECOMPOSING_S, _CENTROID_S = (2.6, 4.0), 0.3e-9, 0.5e-9
+#: For estimates: the parents whose cells a row is scored against.
+_PROBED_PARENTS = 12
+
+
+class Fit(NamedTuple):
+    """The fit's files, and what was chosen from the sample."""
+
+    quantizer_url: str
+    cells_url: str
+    cells: int
+    probing: Probing
+    cells_per_row: float
+    code_length: int
+    search_sketch: int
+    seal_sketch: int
+    #: The probing of a fresh row, which must find old rows in their nearest cells.
+    fresh_probing: Probing
+
+    @property
+    def field(self) -> tuple[str, str, tuple[int]]:
+        """The field of a record that holds one code."""
+        return ("code", "i1", (self.code_length,))
+
+    def quantizer(self) -> Quantizer:
+        return read_quantizer(self.quantizer_url)
+
+    def tree(self) -> Cells:
+        """Read the IVF cells."""
+        saved = _read(self.cells_url)
+        margin, max_cells = saved["reach"].tolist()
+        parent_probing = Probing(margin=margin, max_cells=max_cells)
+        return Cells(saved["parents"], parent_probing, saved["centroids"], saved["starts"])
+
+    def search_prefilter(self, threshold: float) -> tiles.Prefilter:
+        """Return the prefilter for the rows of one cell. It is exact if there is only one cell."""
+        is_exact = self.cells == 1
+        return tiles.prefilter(self.quantizer(), threshold, self.search_sketch, is_exact=is_exact)
+
+    def put_codes(self, task: Task, codes: Codes) -> Ranges:
+        """Store (rows, code length) codes, as a record with `field` for each row."""
+        return task.put(codes.view([self.field])[:, 0])
+
+
+def _write(url: str, **arrays: Any) -> str:
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, allow_pickle=False, **arrays)
+    scratch.write(url, buffer.getvalue())
+    return url
+
+
+def _read(url: str) -> dict[str, Array]:
+    stream = io.BytesIO(scratch.read(url))
+    with npy.PARSING:
+        return dict(np.load(stream, allow_pickle=False))
+
+
+def read_quantizer(url: str) -> Quantizer:
+    return _read_quantizer(url)[0]
+
+
+@lru_cache(maxsize=1)
+def _read_quantizer(url: str) -> tuple[Quantizer, Array]:
+    """Return the quantizer and the cells' parents.
+
+    Caching them is safe, since no two attempts at a fit write to one URL.
+    """
+    saved = _read(url)
+    gain, stretch = float(saved["gain"]), float(saved["stretch"])
+    return Quantizer(saved["basis"], saved["centre"], gain, stretch), saved["parents"]
+
+
+def cell_count(rows: int, tuning: Tuning) -> int:
+    """Return how many IVF cells to aim at for so many rows. One cell makes the search exact."""
+    if rows <= tuning.exact_rows:
+        return 1
+    small = -(-rows // tuning.cell_rows)
+    return min(small, _MAX_CELLS, max(_max_flat_cells(tuning), math.ceil(small / _GROWTH)))
+
+
+def _parent_count(cells: int, tuning: Tuning) -> int:
+    return 1 if cells <= tuning.flat_cells else math.isqrt(4 * cells)
+
+
+def _max_flat_cells(tuning: Tuning) -> int:
+    """Return the maximum number of cells that are routed in one level."""
+    return _FLAT_ROUTING_FACTOR * tuning.flat_cells
+
+
+def sample_rows(rows: int, dimensions: int, tuning: Tuning) -> tuple[int, int]:
+    """Return the number of rows in the sample's first part, and in the whole sample.
+
+    Every choice is tried on the first part. The rest fits the cells, and a second part within it
+    gives the principal directions.
+    """
+    count = cell_count(rows, tuning)
+    wanted = max(_PART[0], 16 * _parent_count(count, tuning))
+    part = min(wanted, _PART[1] // dimensions, rows // 2 + 1)
+    return part, part + max(part, _SAMPLE_PER_CELL * count)
+
+
+class _Plan(NamedTuple):
+    """What the fit's tasks share. The sample is the rows in the lowest `share` of row hashes."""
+
+    dtype: np.dtype[Any]
+    share: float
+    part_share: float
+    cells: int
+    parents: int
+    threshold: float
+    recall: float
+
+
+def expected_fit(model: CostModel) -> Fit:
+    """Return the fit that a usual corpus of the model's size would get, without its files."""
+    tuning, cells = model.tuning, cell_count(model.rows, model.tuning)
+    per_row = min(cells, tuning.max_cells_per_row, _CELLS_PER_ROW[cells > _max_flat_cells(tuning)])
+    probing = Probing(0, tuning.max_cells_per_row)
+    return Fit("", "", cells, probing, per_row, LENGTHS[0], 0, 0, probing)
+
+
+def routing_seconds(cells: int, tuning: Tuning) -> float:
+    """Estimate the time that it takes to find one row's cells."""
+    if cells <= _max_flat_cells(tuning):
+        return cells * _CENTROID_S
+    parents = _parent_count(cells, tuning)
+    return (parents + _PROBED_PARENTS * cells / parents) * _CENTROID_S
+
+
+def _estimate(model: CostModel) -> None:
+    cells, dimensions = cell_count(model.rows, model.tuning), model.corpus.dimensions
+    parents = _parent_count(cells, model.tuning)
+    part, sampled = sample_rows(model.rows, dimensions, model.tuning)
+    model.lasting_bytes += model.vector_bytes * sampled // model.rows
+    model.reads_vectors(model.on_partitions("fit/sample", 1, 1, 0.05e-6), sampled)
+    model.add("fit/quantizer", 1, 1, 3, part * dimensions * min(part, dimensions) * _DECOMPOSING_S)
+    model.add("fit/cells", parents + 2, 1, 3, 1 + 10 * sampled * cells / parents * _CENTROID_S)
+
+
+# Codes belong to one fit, which another processor might not repeat to the last bit.
+@stage("fit", _estimate, settings=["threshold", "search_recall"], is_repeatable=False)
+def fit_index(
+    executor: Executor,
+    job: Job,
+    sources: Sequence[RowSource],
+    vectors: Sequence[Vectors],
+    tuning: Tuning,
+) -> Fit:
+    """Fit the quantizer and the IVF cells, and choose how far to probe for the job's recall."""
+    rows = sources[-1].stop
+    count = cell_count(rows, tuning)
+    parents = _parent_count(count, tuning)
+    part_rows, all_rows = sample_rows(rows, vectors[0].dimensions, tuning)
+    dtype = np.dtype([("row_hash", np.int64), vectors[0].field])
+    assert job.threshold is not None
+    shares = all_rows / rows, part_rows / rows
+    plan = _Plan(dtype, *shares, count, parents, job.threshold, job.search_recall)
+    jobs = [(source.files, part, plan) for source, part in zip(sources, vectors, strict=True)]
+    first, second, rest = map(flatten, zip(*executor.map("sample", _draw, jobs), strict=True))
+    url = executor.one("quantizer", _fit_quantizer, first, second, plan)
+    children = []
+    if count > 1:
+        points, budget = scratch.count(rest), executor.budget
+        batches = scratch.batches(rest, -(-points // budget.parts(points * dtype.itemsize)))
+        by_parent = Shuffle(_POINT, parents, budget.fan_out)
+        buckets = by_parent.map(executor, "encode", _encode, [(b, plan, url) for b in batches])
+        children = executor.each("cells", _fit_cells, buckets, count / max(1, points))
+    return executor.one("choose", _choose, first, plan, url, children, tuning)
+
+
+def _draw(
+    task: Task, files: RowFiles, vectors: Vectors, plan: _Plan
+) -> tuple[Ranges, Ranges, Ranges]:
+    """Store a partition's sample. Returns the first part, the second, and all but the first."""
+    row_hashes = files.load()["row_hash"]
+    rows = np.flatnonzero(row_hashes < plan.share * 2.0**63)
+    first, second, rest = [], [], []
+    step, part_limit = task.budget.records(plan.dtype), plan.part_share * 2.0**63
+    for start in range(0, len(rows), step):
+        stored = vectors.take(part := rows[start : start + step])
+        drawn = records(plan.dtype, row_hash=row_hashes[part], vector=stored)
+        drawn = drawn[rounding.usable(stored)]
+        drawn = drawn[np.argsort(drawn["row_hash"])]
+        cut, end = (int(np.sum(drawn["row_hash"] < n * part_limit)) for n in (1, 2))
+        for record_range in task.put(drawn):
+            first.append(record_range._replace(stop=cut))
+            second.append(record_range._replace(start=cut, stop=end))
+            rest.append(record_range._replace(start=cut))
+    return first, second, rest
+
+
+def _in_hash_order(ranges: Ranges, dtype: np.dtype[Any]) -> Records:
+    loaded = scratch.load(ranges, dtype)
+    return loaded.take(np.argsort(loaded["row_hash"]))
+
+
+def _load_part(ranges: Ranges, plan: _Plan) -> Array:
+    stored = _in_hash_order(ranges, plan.dtype)["vector"]
+    # If no sampled vector is usable, any quantizer and any one cell will do.
+    return stored.copy() if len(stored) else np.ones((1, stored.shape[1]), stored.dtype)
+
+
+def _fit_quantizer(task: Task, first: Ranges, second: Ranges, plan: _Plan) -> str:
+    directions = principal_directions(rounding.integer_units(_load_part(second, plan))[0])
+    stored = _load_part(first, plan)
+    quantizer = code_lengths.cheapest_quantizer(directions, stored, plan.threshold)
+    parents = ivf.k_means(quantizer.encode(stored)[0], plan.parents)
+    scale = {"centre": quantizer.centre, "gain": quantizer.gain, "stretch": quantizer.stretch}
+    return _write(task.url("npz"), parents=parents, basis=quantizer.basis, **scale)
+
+
+def _encode(ranges: Ranges, plan: _Plan, quantizer_url: str) -> Records:
+    drawn, (quantizer, parents) = scratch.load(ranges, plan.dtype), _read_quantizer(quantizer_url)
+    codes = quantizer.encode(drawn["vector"])[0]
+    points = records(_POINT, row_hash=drawn["row_hash"], bucket=ivf.nearest(codes, parents))
+    points["code"][:, : quantizer.length] = codes[:, : ivf.DIMENSIONS]
+    return points
+
+
+def _fit_cells(task: Task, points: Bucket, cells_per_point: float) -> Ranges:
+    codes = np.ascontiguousarray(_in_hash_order(points.ranges, _POINT)["code"])
+    if not len(codes):
+        return []
+    return task.put(ivf.k_means(codes, max(1, round(len(codes) * cells_per_point))).ravel())
+
+
+def _choose(
+    task: Task, first: Ranges, plan: _Plan, url: str, children: Sequence[Ranges], tuning: Tuning
+) -> Fit:
+    """Assemble the cells, store them, and choose the probe margins and the sketches' lengths.
+
+    `first` is the sample's first part, `url` the quantizer's, and `children` each parent's
+    centroids.
+    """
+    threshold, recall, max_cells = plan.threshold, plan.recall, tuning.max_cells_per_row
+    stored, (quantizer, parents) = _load_part(first, plan), _read_quantizer(url)
+    pairs, tree = probe_margin.trial_pairs(stored, quantizer, threshold), ivf.flat(parents)
+    if any(children):
+        loaded = (scratch.load(child, np.dtype(np.int8)) for child in children[: len(parents)])
+        centroids = [codes.reshape(-1, ivf.DIMENSIONS)[:, : quantizer.length] for codes in loaded]
+        if plan.cells <= _max_flat_cells(tuning):
+            tree = ivf.flat(np.concatenate(centroids))
+        else:
+            above, _ = probe_margin.min_probing(pairs, tree, recall, max_cells)
+            wider = Probing(_PARENT_FACTOR * above.margin, _PARENT_FACTOR * max_cells)
+            tree = ivf.from_children(parents, wider, centroids)
+    probing, per_row = probe_margin.min_probing(pairs, tree, recall, max_cells)
+    # A fresh row's pair must then be found by the usual search too, so half as many may be lost.
+    aim = ((1 + recall) / 2, _FRESH_FACTOR * max_cells)
+    fresh, _ = probe_margin.min_probing(pairs, tree, *aim, one_sided=True)
+
+    if tuning.sketch_length is None:
+        # The seal compares unrelated rows. The search compares rows of one cell, which prune worse.
+        codes, units = quantizer.encode(stored)[0], rounding.integer_units(stored)[0]
+        cell = tree.route(codes, ivf.ONLY_NEAREST)[0][:, 0]
+        near, far = code_lengths.near_and_far(units, cell, threshold)
+        _, search = code_lengths.cheapest_sketch(quantizer, codes, near, threshold)
+        _, seal = code_lengths.cheapest_sketch(quantizer, codes, far, threshold)
+    else:
+        search = seal = min(tuning.sketch_length, quantizer.length)
+    arrays = {"parents": tree.parents, "centroids": tree.centroids, "starts": tree.starts}
+    parent_probing = [tree.parent_probing.margin, tree.parent_probing.max_cells]
+    cells_url = _write(task.url("npz"), reach=parent_probing, **arrays)
+    cells, length = len(tree.centroids), quantizer.length
+    return Fit(url, cells_url, cells, probing, per_row, length, search, seal, fresh)

@@ -1,0 +1,103 @@
+"""Codes: a byte for each of a vector's leading principal coordinates.
+
+Two unit vectors with a cosine of t or more are at most sqrt(2 - 2t) apart. No step from vector to
+code stretches a distance by more than a known amount, so two rows whose codes are further apart
+than that allows are no pair, whatever the basis was fitted on. The same holds for any first few
+coordinates, which are called a *sketch*.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from kinsplit.core.arrays import Array, Codes, Floats, Mask, Singles
+from kinsplit.kernel import projection, rounding
+from kinsplit.kernel.exact import TOLERANCE
+from kinsplit.kernel.rounding import UNIT
+from kinsplit.kernel.simd import CODE_STEP
+
+#: The length of the basis's columns. Times `UNIT` it is well below 2**24, so that a float32
+#: product of integers is exact, in any order.
+_COLUMN = 2048
+#: This share of the sample fits the codes' ball. The rest is drawn in, and prunes less well.
+_INSIDE = 0.9
+_MIN_SPREAD = 0.02
+_SLICE_VALUES = 2**17
+LENGTHS = (128, 256, 512, 1024)
+
+
+class Quantizer(NamedTuple):
+    #: Integers, as (dimensions, code length).
+    basis: Singles
+    centre: Floats
+    gain: float
+    #: The maximum factor by which a distance between unit vectors grows, before rounding.
+    stretch: float
+
+    @property
+    def length(self) -> int:
+        return int(self.basis.shape[1])
+
+    def encode(self, stored: Array) -> tuple[Codes, Mask]:
+        """Return the (rows, length) codes of (rows, dimensions) vectors, and which are usable.
+
+        A usable vector is finite and not zero.
+        """
+        codes, usable = np.empty((len(stored), self.length), np.int8), np.empty(len(stored), bool)
+        step, project = max(64, _SLICE_VALUES // stored.shape[1]), projection.onto(self.basis)
+        for start in range(0, len(stored), step):
+            rows = slice(start, start + step)
+            units, usable[rows] = rounding.integer_units(stored[rows])
+            codes[rows] = rounding.to_codes(project(units), self.centre, self.gain)
+        return codes, usable
+
+    def limit(self, threshold: float, used: int) -> int:
+        """Return the maximum squared distance of a pair's codes in their first `used` bytes."""
+        return math.ceil((self._apart(threshold) + rounding.code_error(self.length, used)) ** 2)
+
+    def likely_limit(self, threshold: float) -> int:
+        """Return a tighter `limit` for full codes. It holds unless many roundings point one way.
+
+        A coordinate's two roundings have a variance of 1/6. This allows five standard deviations
+        along the pair's difference, and twice the expected square across it.
+        """
+        return math.ceil((self._apart(threshold) + 5 / math.sqrt(6)) ** 2 + self.length / 3)
+
+    def _apart(self, threshold: float) -> float:
+        apart = math.sqrt(2 - 2 * (threshold - 2 * TOLERANCE))
+        return self.stretch * (apart + 2 * rounding.unit_error(len(self.basis)))
+
+
+def padded(dimensions: int) -> int:
+    """Return the length of a code that has every coordinate, rounded up for the kernel."""
+    return -(-dimensions // CODE_STEP) * CODE_STEP
+
+
+def principal_directions(units: Singles) -> Floats:
+    """Return a sample's principal directions as columns, by falling variance, with fixed signs."""
+    x = units - np.rint(units.mean(axis=0, dtype=np.float64))
+    if len(x) >= x.shape[1]:
+        directions = np.linalg.eigh(x.T @ x)[1][:, ::-1]
+    else:
+        directions = np.linalg.svd(x, full_matrices=False)[2].T
+    directions = directions[:, : LENGTHS[-1]]
+    peaks = np.take_along_axis(directions, np.abs(directions).argmax(axis=0)[None], axis=0)
+    result: Floats = directions * np.sign(peaks)
+    return result
+
+
+def fit_quantizer(units: Singles, directions: Floats, length: int) -> Quantizer:
+    """Return a quantizer with codes of `length` bytes along the first orthonormal `directions`.
+
+    It is centred and scaled to the sample, whose integer unit vectors are `units`.
+    """
+    basis, leading = np.zeros((len(directions), length), np.float32), directions[:, :length]
+    basis[:, : leading.shape[1]] = np.rint(leading * _COLUMN)
+    points = (units @ basis).astype(np.float64)
+    centre = np.rint(points.mean(axis=0))
+    spread = float(np.quantile(np.linalg.norm(points - centre, axis=1), _INSIDE))
+    gain = rounding.code_radius(length) / max(round(spread), _MIN_SPREAD * UNIT * _COLUMN)
+    exact = basis.astype(np.float64)
+    norm = math.sqrt(np.linalg.eigvalsh(exact.T @ exact)[-1])
+    return Quantizer(basis, centre, gain, gain * UNIT * math.ceil(norm + 1e-3))

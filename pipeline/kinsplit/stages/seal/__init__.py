@@ -1,0 +1,1 @@
+"""Exact verification: comparing every held-out row with every row."""

@@ -1,0 +1,189 @@
+"""The exact scan: every pair between some query vectors and the rows of the corpus.
+
+The queries are cut into batches, and each batch meets each partition in one task. Stored codes rule
+out most rows, and a chunk's vectors are read only if its codes leave a candidate.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
+
+import numpy as np
+
+from kinsplit.core.arrays import Array, Floats, Ints, Mask, Records, records
+from kinsplit.core.errors import BrokenPromiseError
+from kinsplit.engine import Bucket, Budget, Executor, Ranges, Task
+from kinsplit.stages.components import forest
+from kinsplit.stages.components.merge import CROSSING
+from kinsplit.stages.cost_model import READ_BYTE, CostModel
+from kinsplit.stages.members import GROUP, Members, RowSource
+from kinsplit.stages.neighbors import tiles
+from kinsplit.stages.neighbors.fit import Fit, expected_fit
+from kinsplit.stages.neighbors.tiles import Side
+from kinsplit.storage import scratch, store
+from kinsplit.tables.vectors import SPAN_BYTES, Vectors
+
+T = TypeVar("T")
+Source = TypeVar("Source", bound=RowSource)
+Args = TypeVarTuple("Args")
+
+#: For estimates: seconds to compare unrelated rows, and the queries at which all chunks are read.
+_COMPARISON_S, _SATURATING_QUERIES = 0.2e-9, 2000
+
+
+class Pairs(NamedTuple):
+    """Some pairs: of each, its row in the partition, its index in the queries, and its cosine."""
+
+    rows: Ints
+    queries: Ints
+    similarity: Floats
+
+    def links(self, source: RowSource, queries: Records) -> Records:
+        """Return the pairs as `LINK` records, from the query to the row."""
+        positions = queries["position"][self.queries]
+        return forest.pair_links(positions, source.start + self.rows, self.similarity)
+
+    def crossings(
+        self, source: RowSource, members: Members, queries: Records, wanted: Mask
+    ) -> Records:
+        """Return `CROSSING` records of the wanted pairs. The queries need the field `OF_GROUP`."""
+        pairs = Pairs(self.rows[wanted], self.queries[wanted], self.similarity[wanted])
+        ends = {"u": queries["of"][pairs.queries], "v": members.groups(pairs.rows)}
+        return records(CROSSING, **ends, link=pairs.links(source, queries))
+
+
+class Scan(NamedTuple):
+    """What all tasks of one exact scan share. Make it with `Scan.of`."""
+
+    fit: Fit
+    threshold: float
+    #: A query's vector, code and position, and any fields that the caller wants with it.
+    query: np.dtype[Any]
+
+    @staticmethod
+    def of(fit: Fit, threshold: float, vectors: Vectors | None, *more: Any) -> "Scan":
+        """Plan a scan of vectors like these. `more` are further dtype fields of a query."""
+        assert vectors
+        fields = [vectors.field, fit.field, ("position", np.int64), *more]
+        return Scan(fit, threshold, np.dtype(fields, align=True))
+
+    def write_queries(self, task: Task, source: RowSource, rows: Ints, **more: Array) -> Ranges:
+        """Store these ascending rows as queries. `more` has a value for each of them."""
+        assert source.vectors
+        written, step = [], task.budget.records(self.query)
+        for part in (slice(start, start + step) for start in range(0, len(rows), step)):
+            stored = source.vectors.take(rows[part])
+            fields = {name: values[part] for name, values in more.items()}
+            # Encoded afresh, a row meets itself only if the stored codes belong to these vectors.
+            fields |= {"vector": stored, "code": self.fit.quantizer().encode(stored)[0]}
+            written += task.put(records(self.query, position=source.start + rows[part], **fields))
+        return written
+
+    def batch_rows(self, budget: Budget, count: int, partitions: int) -> int:
+        """How many of `count` queries one task compares with its partition."""
+        # A small corpus has too few partitions to keep the threads busy.
+        min_batches = budget.threads // min(budget.threads, partitions)
+        max_rows = budget.task_bytes // (self.query.itemsize + 4 * self.query["vector"].shape[0])
+        return max(1, min(max_rows, -(-count // min_batches)))
+
+    def gather(self, executor: Executor, step: str, queries: Ranges, rows: int) -> list[Bucket]:
+        """Copy the queries into batches of `rows`, with one object for each.
+
+        Otherwise each partition's task would fetch a record range from every other partition.
+        """
+        stored = executor.each(step, _gather, Bucket(queries, self.query).batches(rows))
+        return [Bucket(ranges, self.query) for ranges in stored]
+
+    def run(
+        self,
+        executor: Executor,
+        queries: Ranges,
+        sources: Sequence[Source],
+        visit: Callable[[Task, Source, Bucket, "Scan", *Args], T],
+        *args: *Args,
+        prefix: str = "",
+    ) -> list[list[T]]:
+        """Call `visit(task, source, batch, scan, *args)` for each partition and batch of queries.
+
+        Returns each partition's results, in the order of the batches. `prefix` goes before the
+        steps' names, so that one stage can scan twice.
+        """
+        rows = self.batch_rows(executor.budget, scratch.count(queries), len(sources))
+        batches = self.gather(executor, f"{prefix}gather", queries, rows)
+        jobs = [(source, batch, self, *args) for batch in batches for source in sources]
+        results = executor.map(f"{prefix}compare", visit, jobs)
+        return [results[number :: len(sources)] for number in range(len(sources))]
+
+    def pairs(
+        self,
+        task: Task,
+        source: RowSource,
+        queries: Records,
+        skipped: Mask,
+        expected: Ints | None = None,
+    ) -> Iterator[Pairs]:
+        """Yield every pair of a query with the partition's rows that are not `skipped`.
+
+        `expected` are rows that are sure to pair. Their vectors are fetched along with the codes.
+        """
+        prefilter = tiles.prefilter(self.fit.quantizer(), self.threshold, self.fit.seal_sketch)
+        right = Side(queries["code"].copy(), np.arange(len(queries)), lambda: queries["vector"])
+        for start, left in _chunks(task, source, self.fit, skipped, expected):
+            for found in tiles.pairs(left, right, prefilter):
+                if len(found.a):
+                    yield Pairs(start + found.a, found.b, found.similarity)
+
+
+#: The field of a query that holds its row's group.
+OF_GROUP = ("of", GROUP)
+
+
+def estimate(model: CostModel, name: str, queries: int) -> None:
+    """Add the steps of a scan with so many queries to the model, under the stage's `name`."""
+    scan, partitions = Scan.of(expected_fit(model), 1, model.vectors, OF_GROUP), model.partitions
+    rows = scan.batch_rows(model.budget, queries, partitions)
+    batches, load = -(-queries // rows), rows * scan.query.itemsize
+    model.reads_vectors(model.on_partitions(f"{name}/select", 2, 6, 0.1e-6), queries)
+    model.add(f"{name}/gather", batches, 1, partitions / batches, 0, load)
+    model.lasting_bytes += 2 * queries * scan.query.itemsize
+    seconds = model.comparing(model.rows * queries, _COMPARISON_S)
+    seconds += model.rows * batches * scan.fit.code_length * READ_BYTE
+    chunks = model.vector_bytes / partitions / model.span_bytes
+    compare = model.add(f"{name}/compare", batches * partitions, 0, 5 + chunks, seconds, load)
+    share = batches * min(1, queries / _SATURATING_QUERIES)
+    compare.reads_input(share * partitions * chunks, share * model.vector_bytes)
+
+
+def check_met(met_itself: int, queries: int) -> None:
+    """Raise `BrokenPromiseError` unless each query from the corpus has paired with its row."""
+    if met_itself != queries:
+        raise BrokenPromiseError(
+            "The seal failed its self-check: a held-out row did not match its own vector. "
+            "Check that no shard changed during the run."
+        )
+
+
+def _gather(task: Task, batch: Bucket) -> Ranges:
+    return task.put(batch.load())
+
+
+def _chunks(
+    task: Task, source: RowSource, fit: Fit, skipped: Mask, expected: Ints | None
+) -> Iterator[tuple[int, Side]]:
+    """For each chunk of the partition: its first row, and its rows that are not skipped."""
+    vectors = source.vectors
+    if not vectors or scratch.count(source.codes) != len(skipped):
+        raise BrokenPromiseError("The seal cannot check some rows: their codes are missing.")
+    step = max(1, min(SPAN_BYTES, task.budget.task_bytes) // np.dtype([vectors.field]).itemsize)
+
+    def load(chunk: tuple[int, Ranges]) -> tuple[int, Side]:
+        start, stop = chunk[0], chunk[0] + scratch.count(chunk[1])
+        stored = cache(partial(vectors.read, start, stop))
+        reads: list[Callable[[], Array]] = [partial(scratch.load, chunk[1], np.dtype([fit.field]))]
+        if expected is not None and np.any((start <= expected) & (expected < stop)):
+            reads.append(stored)
+        codes, rows = store.together(task.prefix, *reads)[0], np.flatnonzero(~skipped[start:stop])
+        return start, Side(codes["code"].take(rows, axis=0), rows, stored)
+
+    chunks = zip(range(0, len(skipped), step), scratch.batches(source.codes, step), strict=True)
+    return store.ahead(task.prefix, load, (c for c in chunks if not skipped[c[0] :][:step].all()))

@@ -1,0 +1,1 @@
+"""Object stores and disks: credentials, retries, versions, and the scratch folder."""

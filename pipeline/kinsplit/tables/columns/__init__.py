@@ -1,0 +1,1 @@
+"""What a column's values mean: ids, keys, classes, times and expressions."""

@@ -1,0 +1,166 @@
+"""What the shards say of themselves: footers, matrix headers and the start of text files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from kinsplit.config.job import Job
+from kinsplit.core.errors import InputError, SettingsError
+from kinsplit.core.spelling import matching
+from kinsplit.engine.executor import Executor
+from kinsplit.storage import store
+from kinsplit.tables import text_copies
+from kinsplit.tables.columns import definitions
+from kinsplit.tables.formats import file_types, npy, npz, parquet
+from kinsplit.tables.formats.file_types import Format
+from kinsplit.tables.formats.npy import Matrix
+from kinsplit.tables.formats.parquet import Batch
+from kinsplit.tables.listing import ListedFile, Listing
+from kinsplit.tables.shards import Shard, Table, hive_partitions, usual_partition_rows
+from kinsplit.tables.text_copies import Contents, Request
+
+_CUT_ROWS = 2**16
+_SAMPLED_SHARDS = 8
+
+
+@dataclass(frozen=True)
+class Headers:
+    """The shards of every input, with their columns and numbers of rows."""
+
+    listing: Listing
+    request: Request
+    #: Every table's shards, those without rows too.
+    shards: dict[ListedFile, Shard]
+    #: The embedding shards that are matrices. Otherwise they are a table.
+    matrices: dict[ListedFile, Matrix]
+    #: The matrices of each reference that has its vectors in matrices.
+    reference_matrices: dict[str, list[Matrix]]
+    #: Whether the rows and columns of some text shards are guesses.
+    is_guess: bool
+
+    def table(self, listed: Sequence[ListedFile], partition_rows: int | None = None) -> Table:
+        """Make a table of those of the listed shards that have rows."""
+        shards = [shard for file in listed if (shard := self.shards[file]).rows]
+        return Table(shards, partition_rows or usual_partition_rows(sum(s.rows for s in shards)))
+
+    @property
+    def text_urls(self) -> list[str]:
+        """The URL of each text shard, once."""
+        return list({shard.url: None for shard in self.shards.values() if shard.is_text})
+
+    def with_text_copied(self, executor: Executor) -> "Headers":
+        """Copy the text shards into the executor's scratch, and return the exact headers."""
+        urls = self.text_urls
+        return self.copied(text_copies.copy_all(executor, urls, self.request) if urls else [])
+
+    def copied(self, contents: Sequence[Contents]) -> "Headers":
+        """Replace the guesses with what copying found in each of `text_urls`."""
+        found, schemas = dict(zip(self.text_urls, contents, strict=True)), _Schemas()
+        exact = {
+            listed: schemas.text_shard(listed, found[shard.url]) if shard.url in found else shard
+            for listed, shard in self.shards.items()
+        }
+        return replace(self, shards=exact, is_guess=False)
+
+
+class _Schemas(dict[tuple[pa.Schema, tuple[bool, ...]], pa.Schema]):
+    """Shards share one copy of each schema. Arrow's equality overlooks the fields' metadata."""
+
+    def shared(self, url: str, schema: pa.Schema) -> pa.Schema:
+        more = [(n, pa.string()) for n in hive_partitions(url) if not matching(n, schema.names)]
+        full = pa.schema([*schema, *more])
+        return self.setdefault((full, tuple(bool(field.metadata) for field in full)), full)
+
+    def text_shard(self, listed: ListedFile, found: Contents, sample: Batch | None = None) -> Shard:
+        url = listed.file.url
+        schema = self.shared(url, pa.schema((name, pa.string()) for name in found.header))
+        return Shard(listed.name, url, found.cuts, schema, found.types, found.copies, sample)
+
+    def parquet_shard(self, listed: ListedFile) -> Shard:
+        if file_types.of(url := listed.file.url) is not Format.PARQUET:
+            raise InputError(f"{url} holds vectors, not a table. Use --embeddings.")
+        schema, bounds = parquet.read_footer(url)
+        return Shard(listed.name, url, _far_apart(bounds), self.shared(url, schema))
+
+
+def _far_apart(bounds: list[int]) -> list[int]:
+    cuts = [0]
+    for bound in bounds:
+        if bound - cuts[-1] >= _CUT_ROWS or bound == bounds[-1] > cuts[-1]:
+            cuts.append(bound)
+    return cuts
+
+
+def read_headers(job: Job, listing: Listing) -> Headers:
+    """Read the headers of all a job's inputs. See `headers_of`."""
+    request = Request(job.encoding, definitions.mentioned(job))
+    return headers_of(listing, request, job.embedding_column)
+
+
+def headers_of(listing: Listing, request: Request, embedding_column: str | None = None) -> Headers:
+    """Read the header of each listed file, or raise `InputError` for one that is unreadable.
+
+    Only the start of a few text shards is read, so their rows and columns may be guesses.
+    """
+    matrices = _matrices(listing.embeddings, embedding_column)
+    schemas, shards, is_guess = _Schemas(), dict[ListedFile, Shard](), False
+    tables, references = [listing.metadata, *listing.joins], {}
+    tables.append([] if matrices else listing.embeddings)
+    for what, listed in listing.others.items():
+        if what.startswith("--reference-embeddings ") and not _are_tables(what, listed):
+            references[what] = _read_matrices(listed, embedding_column)
+        elif not what.startswith("--previous "):
+            tables.append(listed)
+    for table in tables:
+        texts = [shard for shard in table if file_types.is_text(shard.file.url)]
+        others = [shard for shard in table if not file_types.is_text(shard.file.url)]
+        shards |= dict(zip(others, store.in_threads(schemas.parquet_shard, others), strict=True))
+        guessed, is_exact = _guessed(texts, request, schemas)
+        shards, is_guess = shards | guessed, is_guess or not is_exact
+    return Headers(listing, request, shards, matrices, references, is_guess)
+
+
+def _guessed(
+    texts: Sequence[ListedFile], request: Request, schemas: _Schemas
+) -> tuple[dict[ListedFile, Shard], bool]:
+    """Guess the shards from the largest few. Also say whether all were read to their ends."""
+    largest = sorted(texts, key=lambda text: -text.file.size)[:_SAMPLED_SHARDS]
+    guesses = {text: text_copies.guess(text.file, request) for text in largest}
+    shards = {text: schemas.text_shard(text, g.contents, g.sample) for text, g in guesses.items()}
+    density = sum(s.rows for s in shards.values()) / max(1, sum(t.file.size for t in largest))
+    for text in texts:
+        if text not in shards:
+            alike = guesses[largest[0]].contents._replace(cuts=[0, int(density * text.file.size)])
+            shards[text] = schemas.text_shard(text, alike)
+    return shards, len(guesses) == len(texts) and all(g.is_whole for g in guesses.values())
+
+
+def _matrices(shards: Sequence[ListedFile], column: str | None) -> dict[ListedFile, Matrix]:
+    kinds = {file_types.of(shard.file.url): shard.file.url for shard in shards}
+    if Format.NPY in kinds and column:
+        problem = f"--embedding-column names nothing in {kinds[Format.NPY]}, which is one matrix"
+        raise SettingsError(f"{problem}. Leave out --embedding-column or --embeddings.")
+    if not _are_tables("--embeddings", shards):
+        return dict(zip(shards, _read_matrices(shards, column), strict=True))
+    if column:
+        return {}
+    url = shards[-1].file.url
+    raise SettingsError(f"--embeddings {url} is a table. Name its vectors with --embedding-column.")
+
+
+def _are_tables(what: str, shards: Sequence[ListedFile]) -> bool:
+    kinds = {file_types.of(shard.file.url): shard.file.url for shard in shards}
+    tables = [url for kind, url in kinds.items() if kind not in (Format.NPY, Format.NPZ)]
+    if tables and len(tables) < len(kinds):
+        raise InputError(f"{what} names both matrices and {tables[0]}. Use one kind.")
+    return bool(tables)
+
+
+def _read_matrices(shards: Sequence[ListedFile], member: str | None) -> list[Matrix]:
+    def read(shard: ListedFile) -> Matrix:
+        if file_types.of(shard.file.url) is Format.NPZ:
+            return npz.read_header(shard.file, member)
+        return npy.read_header(shard.file)
+
+    return store.in_threads(read, shards)

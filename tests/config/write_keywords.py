@@ -1,0 +1,71 @@
+"""Writes config/keywords.py from the declarations: `python -m tests.config.write_keywords`."""
+
+import textwrap
+from pathlib import Path
+
+from kinsplit.config import commands, keywords
+from kinsplit.config.documentation import type_text
+from kinsplit.config.inspections import Audit, Calibration
+from kinsplit.config.job import Job
+
+PATH = Path(keywords.__file__)
+HEAD = '''\
+"""Each command's settings as keywords, for editors and type checkers. Generated: do not edit.
+
+After you change a setting, run `python -m tests.config.write_keywords`.
+"""
+
+# fmt: off
+# ruff: noqa: E702
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date, datetime, timedelta
+from os import PathLike
+from typing import Any, Literal, Required, TypedDict
+
+Path = str | PathLike[str]
+'''
+
+
+def _declarations(model, optional="", without=""):
+    found = []
+    for name, field_name in model.names().items():
+        field = model.model_fields[field_name]
+        kind = type_text(field).replace("str | PathLike[str]", "Path").replace("'", '"')
+        if field.is_required() and name != optional:
+            kind = f"Required[{kind}]"
+        if name != without:
+            found.append(f"{name}: {kind}")
+    return found
+
+
+def text():
+    """The file's contents. A class inherits from the largest earlier one that it includes."""
+    jobs = {
+        "Job": _declarations(Job),
+        "Audit": _declarations(Audit, optional="metadata"),
+        "Calibrate": _declarations(Calibration),
+    }
+    classes = {
+        "_Corpus": [line for line in jobs["Job"] if all(line in job for job in jobs.values())],
+        **jobs,
+        "Size": _declarations(commands.SizeSettings),
+        "History": _declarations(commands.HistorySettings),
+        "Explain": _declarations(commands.ExplainSettings),
+        "Open": _declarations(commands.OpenSettings),
+        "Score": _declarations(commands.ScoreSettings, without="predictions"),
+        "Stats": _declarations(commands.StatsSettings),
+        "Export": _declarations(commands.ExportSettings),
+    }
+    parts, bases = [HEAD], {"TypedDict": set()}
+    for name, lines in classes.items():
+        base = max((b for b in bases if bases[b] < {*lines}), key=lambda b: len(bases[b]))
+        # No line may break within a declaration.
+        body = "; ".join(line.replace(" ", "~") for line in lines if line not in bases[base])
+        body = textwrap.indent(textwrap.fill(body, 96, break_on_hyphens=False), "    ") + "\n"
+        parts.append(f"class {name}({base}, total=False):\n" + body.replace(";\n", "\n"))
+        bases[name] = {*lines}
+    return "\n".join(parts).replace("~", " ")
+
+
+if __name__ == "__main__":
+    PATH.write_text(text())
