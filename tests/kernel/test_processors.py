@@ -44,3 +44,26 @@ def test_a_second_process_compiles_nothing(tmp_path):
     script = SCAN + "panels.pack(codes, 8); print(sum(panels._pack.stats.cache_misses.values()))"
     runs = [python(None, "-c", script, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
     assert runs == ["1\n", "0\n"]
+
+
+@pytest.mark.slow
+def test_a_damaged_or_foreign_cache_file_is_compiled_again(tmp_path):
+    script = """
+import numpy as np
+from kinsplit.kernel import union_find as u
+sets = np.arange(3)
+u.join(sets, np.array([1]), np.array([2]))
+misses = (sum(kernel.stats.cache_misses.values()) for kernel in (u._join, u._roots))
+print(u.roots(sets, np.arange(3)), *misses)
+"""
+
+    def run():
+        return python(None, "-c", script, NUMBA_CACHE_DIR=str(tmp_path)).strip()
+
+    assert run() == "[0 1 1] 1 1"
+    [join], [roots] = (list(tmp_path.rglob(f"union_find.{name}*")) for name in ("_join", "_roots"))
+    whole = roots.read_bytes()
+    for damage in (b"", whole[:-100] + bytes(100), join.read_bytes()):
+        roots.write_bytes(damage)
+        assert run() == "[0 1 1] 0 1"
+    assert run() == "[0 1 1] 0 0"

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numba
 from numba.core.codegen import get_host_cpu_features
 
+from kinsplit.kernel import cache_files
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -52,10 +54,12 @@ def compiled(function: F, fastmath: set[str] | bool = False) -> F:
     function.__qualname__ += hashlib.sha256(_SOURCES).hexdigest()[:8]
     options: dict[str, Any] = {"nogil": True, "fastmath": fastmath, "error_model": "numpy"}
     try:
-        return cast("F", numba.njit(cache=True, **options)(function))
+        dispatcher = numba.njit(cache=True, **options)(function)
     except RuntimeError:
         # Neither the package's folder nor the user's cache folder is writable.
         return cast("F", numba.njit(**options)(function))
+    cache_files.use_for(dispatcher)
+    return cast("F", dispatcher)
 
 
 def compiled_with_any_sum_order(function: F) -> F:
