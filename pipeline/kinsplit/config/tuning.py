@@ -23,7 +23,7 @@ class Tuning:
     sketch_length: int | None = None
     #: Rows of candidate groups that may meet in one task.
     pool_rows: int = 1_000_000
-    #: The pool is large enough for this many of the largest eligible groups.
+    #: The pool is large enough for this many of the largest eligible groups, if small ones allow.
     pool_groups: int = 2_000
     #: Held-out rows that `--seal sample` compares with the corpus.
     seal_sample_rows: int = 20_000

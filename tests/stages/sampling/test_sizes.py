@@ -3,7 +3,7 @@ import pytest
 
 from kinsplit import InputError, Job
 from kinsplit.config.tuning import Tuning
-from kinsplit.stages.sampling import sizing
+from kinsplit.stages.sampling import draw, sizing
 from tests import corpora, reference
 
 HELD = ("validation", "test")
@@ -135,6 +135,15 @@ def test_a_set_larger_than_the_pool_is_still_sized_and_stratified(split, tmp_pat
     assert result.rows("test").sum() == round(0.3 * len(labels))
     assert 4269 <= result.report.sizes["validation"].effective_rows < 4500
     assert all(reference.class_distance(labels, result.rows(name)) < 0.001 for name in HELD)
+
+
+def test_one_large_group_does_not_make_the_pool_the_whole_corpus(split, tmp_path, monkeypatch):
+    as_pool, entries = draw.as_pool, []
+    monkeypatch.setattr(draw, "as_pool", lambda *a: entries.append(len(a[0])) or as_pool(*a))
+    corpus, tuning = keyed(tmp_path, np.array([100] + [1] * 19_900)), Tuning(pool_rows=1000)
+    result = split(corpus, tuning, group_by="key", max_group_rows=1000, test_size=6000).check()
+    assert result.rows("test").sum() == 6000
+    assert max(entries) < 2500
 
 
 @pytest.mark.parametrize("settings", [{}, {"time": "taken"}])

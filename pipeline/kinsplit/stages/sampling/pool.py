@@ -22,6 +22,8 @@ ENTRY = np.dtype(
 )
 #: From one point of a timeline to the next, the rows from then on grow by this factor.
 _TIMELINE_STEP = 1.02
+#: Groups are counted in integers, so that the sum does not depend on the order of the rows.
+_GROUP_UNITS = 2**30
 
 
 class Candidates(NamedTuple):
@@ -89,7 +91,14 @@ class Survey(NamedTuple):
     #: The sum of the squares of the groups' sizes. A group that outlasts the window counts whole.
     squares: int
     largest: int
+    #: The groups, in units of `_GROUP_UNITS`. Each row adds its share of one.
+    group_units: int
     timeline: Timeline
+
+    @property
+    def mean_rows(self) -> float:
+        """The rows that there are for each group."""
+        return self.rows * _GROUP_UNITS / max(1, self.group_units)
 
 
 def survey(source: MemberSource, scope: Candidates) -> Survey:
@@ -101,7 +110,8 @@ def survey(source: MemberSource, scope: Candidates) -> Survey:
         chosen & scope.rules.is_timed
     ]
     timeline = _timeline(times, np.ones(len(times), np.int64))
-    return Survey(len(sizes), int(sizes.sum()), int(sizes.max(initial=0)), timeline)
+    units = int(np.sum(_GROUP_UNITS // sizes.clip(1)))
+    return Survey(len(sizes), int(sizes.sum()), int(sizes.max(initial=0)), units, timeline)
 
 
 def combine_surveys(parts: list[Survey]) -> Survey:
@@ -111,6 +121,7 @@ def combine_surveys(parts: list[Survey]) -> Survey:
         sum(part.rows for part in parts),
         sum(part.squares for part in parts),
         max(part.largest for part in parts),
+        sum(part.group_units for part in parts),
         _timeline(times, rows),
     )
 

@@ -22,6 +22,8 @@ from kinsplit.stages.sampling.sizing import SizeTarget
 
 #: The pool holds this many times the set, so that rare classes have groups to choose from.
 _POOL_FACTOR = 8
+#: For the sake of large groups, it may have this many times as many groups as it usually has rows.
+_MAX_POOL_GROWTH = 2
 #: A window that was measured on a sample is made this much larger.
 _SAMPLING_MARGIN = 1.02
 #: The share of the corpus that a window may leave unused for its class shares. Two windows then
@@ -154,8 +156,10 @@ class Selector:
         return rare_classes.choose(entries, standing, minimum, is_shared=is_shared)
 
     def _pool_rows(self, survey: Survey) -> int:
-        tuning = self.tuning
-        return max(self.shares.rows_in(tuning.pool_rows), tuning.pool_groups * survey.largest)
+        """The pool's limit. It grows with the largest group, while the number of groups allows."""
+        usual, largest = self.shares.rows_in(self.tuning.pool_rows), survey.largest
+        affordable = max(round(_MAX_POOL_GROWTH * usual * survey.mean_rows), _POOL_FACTOR * largest)
+        return max(usual, min(self.tuning.pool_groups * largest, affordable))
 
     def _survey(self, scope: Candidates) -> Survey:
         jobs = [(source, scope) for source in self.sources]
