@@ -43,7 +43,7 @@ def stage(client, tmp_path):
 
     def make(task_bytes=2**24, fan_out=256):
         folder = str(tmp_path / f"stage{next(numbers)}")
-        return Executor("test", folder, client, Budget(task_bytes, 2, fan_out))
+        return Executor("test", folder, client, Budget(task_bytes, fan_out))
 
     return make
 

@@ -26,7 +26,8 @@ def rates(x, threshold):
         1
     ]
     prefilter = tiles.prefilter(quantizer, threshold, sketch)
-    sides = [Side(quantizer.encode(v)[0], np.arange(len(v)), lambda v=v: v) for v in (left, right)]
+    both = (left, right)
+    sides = [Side(quantizer.encode(v)[0], np.arange(len(v)), lambda _, v=v: v) for v in both]
     a, b = (unit(v.astype(np.float32)) for v in (left, right))
 
     def products():

@@ -28,7 +28,7 @@ def evaluate(client, tmp_path):
     def run(promise):
         ran.clear()
         with ThreadPoolExecutor(1) as background:
-            runner = Runner(client, Budget(2**20, 2, 8), Run(), work, lambda: None, background)
+            runner = Runner(client, Budget(2**20, 8), Run(), work, lambda: 2, background)
             return runner.recovering(lambda: runner.evaluate(promise))
 
     return run

@@ -17,6 +17,7 @@ STAGES = [
     "rows",
     "keys",
     "pairing",
+    "encode",
     "fit",
     "search",
     "group",
@@ -26,8 +27,11 @@ STAGES = [
     "commit",
 ]
 #: For each stage, those that may run at the same time, and those that have ended when it begins.
-_OF_VECTORS = {"pairing", "fit", "search"}
+_OF_VECTORS = {"pairing", "encode", "fit", "search"}
 BESIDE = defaultdict(set, {"keys": _OF_VECTORS} | {stage: {"keys"} for stage in _OF_VECTORS})
+# The quantizer is fitted before the rows are encoded, and the cells after.
+BESIDE["fit"].add("encode")
+BESIDE["encode"].add("fit")
 BEFORE = {stage: {*STAGES[:n]} - BESIDE[stage] for n, stage in enumerate(STAGES)}
 SETTINGS = {"label": "label", "group_by": ["album"], "threshold": 0.9}
 TUNING = Tuning(partition_rows=400, exact_rows=0, cell_rows=100, sketch_length=16)

@@ -113,3 +113,29 @@ def test_a_scheduler_that_is_killed_is_worth_a_retry(run, settings, steps, asser
             run_job(Job(**settings | {"scheduler": address, "patience": "10s"}), None, TUNING)
     run()
     assert_undisturbed()
+
+
+def test_an_adaptive_cluster_starts_from_no_workers(settings, assert_undisturbed):
+    with (
+        LocalCluster(n_workers=0, threads_per_worker=1, **LOOPBACK_ONLY) as cluster,
+        Client(cluster, set_as_default=False) as adaptive,
+    ):
+        cluster.adapt(minimum=0, maximum=2)
+        run_job(Job(**settings | {"scheduler": None, "patience": "60s"}), adaptive, TUNING)
+    assert_undisturbed()
+
+
+def test_finished_tasks_are_kept_on_a_cluster_of_another_size(
+    settings, run, steps, hooks, output, assert_undisturbed
+):
+    job = Job(**settings | {"scheduler": None})
+    with local_client(1, 2**29) as small:
+        small.register_plugin(hooks)
+        steps.crash(lambda: run_job(job, small, TUNING), "search", "list")
+    run()
+    assert_undisturbed()
+    # Each is a task's number and its step, without the folder that its budget has.
+    searched = [url for url in hooks.finished(f"{output}.work") if "/search-" in url]
+    tasks = [url.split("/")[-3:] for url in searched]
+    assert tasks.count(["route", "0", "_ks.0.done"]) == 1
+    assert tasks.count(["compare", "0", "_ks.0.done"]) == 1

@@ -75,7 +75,7 @@ def test_a_full_disk_is_worth_a_retry(run, steps, hooks, output, assert_undistur
     steps.stages.clear()
     run()
     assert_undisturbed()
-    assert not set(steps.stages) & BEFORE[stage] & set(STAGES[:5])
+    assert not set(steps.stages) & BEFORE[stage] & set(STAGES[:6])
 
 
 def test_a_cluster_that_loses_every_worker_is_worth_a_retry(run, steps, client, assert_undisturbed):

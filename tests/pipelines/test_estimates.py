@@ -58,7 +58,7 @@ def estimate(tmp_path):
             vectors, sides = Embeddings(dimensions, "<f2", [], "a column", (table, "ids")), [table]
         size = (table.partition_rows, 2 * rows * dimensions)
         corpus = Corpus(listed, *size, plan.corpus.bindings, sides, vectors)
-        cluster = ClusterSize(CORES, worker_bytes - IDLE_WORKER_BYTES)
+        cluster = ClusterSize(worker_bytes - IDLE_WORKER_BYTES)
         model = CostModel(plan.job, corpus, cluster.budget(Tuning()), Tuning())
         return estimating.estimate([*graph(replace(plan, corpus=corpus))], model, cluster), model
 

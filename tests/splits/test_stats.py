@@ -131,7 +131,7 @@ def test_text_joined_and_derived_columns(client, tmp_path):
 def test_the_median_is_exact(tmp_path, count):
     rng, stage = (
         np.random.default_rng(count),
-        InlineExecutor("test", str(tmp_path), Budget(3200, 1, 4)),
+        InlineExecutor("test", str(tmp_path), Budget(3200, 4)),
     )
     for x in (
         rng.normal(size=count) * 10.0 ** rng.integers(-300, 300, count),

@@ -34,7 +34,8 @@ def read(stage):
         joined = side_tables.files_by_partition(corpus, joins)
         partitions = read_rows.work(stage(*budget), job, corpus, joined).partitions
         table = pa.concat_tables(files.load_values() for files in partitions).to_pydict()
-        rows = [row for p in partitions for row in p.load()[["time", "filtered"]].tolist()]
+        loaded = [files.load() for files in partitions]
+        rows = [row for p in loaded for row in zip(p["time"].tolist(), p["filtered"], strict=True)]
         found = {name: table[name] for name in ("id", "label") if name in table}
         if job.time:
             found["time"] = [None if time == UNDATED else time for time, _ in rows]

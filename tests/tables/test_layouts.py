@@ -248,7 +248,7 @@ def test_a_bad_list_is_named(read, tmp_path, monkeypatch, content, message):
 def test_a_compressed_member_is_unpacked_in_parts_within_the_budget(tmp_path, order):
     np.savez_compressed(tmp_path / "v.npz", v=VECTORS.astype(">f4", order=order))
     matrix = npz.read_header(store.stat(f"{tmp_path}/v.npz"), None)
-    parts = npz.unpack(Task(f"{tmp_path}/part", Budget(10_000, 1, 2)), matrix)
+    parts = npz.unpack(Task(f"{tmp_path}/part", Budget(10_000, 2)), matrix)
     assert max(part.rows for part in parts) * 48 * 4 <= 10_000
     assert np.array_equal(np.concatenate([part.read(0, part.rows) for part in parts]), VECTORS)
 

@@ -44,14 +44,13 @@ LOOPBACK_ONLY: dict[str, Any] = {
 
 
 class ClusterSize(NamedTuple):
-    """A cluster's threads, and the least memory that one of them has for its task."""
+    """The least memory that one of a cluster's threads has for its task."""
 
-    threads: int
     free_bytes: int
 
     def budget(self, tuning: Tuning) -> Budget:
         task_bytes = min(_MAX_TASK_BYTES, max(_MIN_TASK_BYTES, self.free_bytes // _OVERHEAD))
-        return Budget(tuning.task_bytes or task_bytes, self.threads, tuning.fan_out)
+        return Budget(tuning.task_bytes or task_bytes, tuning.fan_out)
 
 
 def _local_workers(workers: int | None, worker_bytes: int | None) -> tuple[int, int]:
@@ -155,9 +154,9 @@ def connect(job: Job, client: Client | None) -> Iterator[Client]:
 def expected_size(job: Job, client: Client | None) -> ClusterSize:
     """The size of the local cluster. Any other, which may have no worker yet, is taken as ample."""
     if client is not None or _address(job):
-        return ClusterSize(1, _OVERHEAD * _MAX_TASK_BYTES)
-    workers, worker_bytes = _local_workers(job.workers, job.worker_memory)
-    return ClusterSize(workers, worker_bytes - IDLE_WORKER_BYTES)
+        return ClusterSize(_OVERHEAD * _MAX_TASK_BYTES)
+    _, worker_bytes = _local_workers(job.workers, job.worker_memory)
+    return ClusterSize(worker_bytes - IDLE_WORKER_BYTES)
 
 
 def size_of(client: Client) -> ClusterSize:
@@ -167,4 +166,4 @@ def size_of(client: Client) -> ClusterSize:
         (((w["memory_limit"] or 2**32) - IDLE_WORKER_BYTES) // w["nthreads"] for w in workers),
         default=2**30,
     )
-    return ClusterSize(max(1, sum(w["nthreads"] for w in workers)), free)
+    return ClusterSize(free)

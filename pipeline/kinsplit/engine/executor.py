@@ -3,26 +3,23 @@
 A task may run twice, and a stage that is started again skips the tasks that are finished.
 """
 
-import logging
-import queue
-import time
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count, islice, starmap
+from itertools import starmap
 from operator import length_hint
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple, cast
 
 import numpy as np
-from distributed import Client, Future, as_completed
+from distributed import Client, Future
 
 from kinsplit.core.arrays import Records
-from kinsplit.core.logs import log_event
 from kinsplit.engine import worker
+from kinsplit.engine.flight import Flight
 from kinsplit.engine.worker import Run
-from kinsplit.storage import access, scratch
+from kinsplit.storage import columns, scratch
 from kinsplit.storage.scratch import DONE, Ranges
 from kinsplit.storage.store import MARK
 
@@ -32,23 +29,21 @@ Args = TypeVarTuple("Args")
 
 #: Results that one task of a tree reduction combines.
 _FAN_IN = 16
-#: Tasks of a step that wait at the scheduler, beyond those that keep every thread busy.
-_QUEUED = 512
+#: Work that would fit fewer tasks is cut into this many, for a cluster of any size to share.
+MIN_TASKS = 32
 #: A step's files are spread over this many folders, since stores limit the requests to each.
 PREFIXES = 256
-_WATCH_EVERY_S, _POLL_S = 2, 0.1
 
 
 class Budget(NamedTuple):
-    """How large tasks may be, and how many run at once. It never changes an answer."""
+    """How large tasks may be. It never changes an answer, and knows no number of workers."""
 
     task_bytes: int
-    threads: int
     fan_out: int
 
     def parts(self, total_bytes: int) -> int:
-        """How many even parts leave each half a task's bytes, and every thread some work."""
-        for_threads = min(4 * self.threads, -(-total_bytes // 2**23))
+        """How many even parts leave each half a task's bytes, and many threads some work."""
+        for_threads = min(MIN_TASKS, -(-total_bytes // 2**23))
         return max(1, for_threads, -(-2 * total_bytes // self.task_bytes))
 
     def records(self, dtype: np.dtype[Any], copies: float = 1) -> int:
@@ -78,6 +73,11 @@ class Task:
         scratch.write_array(self.url(name), array)
         return self.url(name)
 
+    def put_columns(self, name: str, rows: Records) -> str:
+        """The same for records that `storage.columns` will read."""
+        columns.write(self.url(name), rows)
+        return self.url(name)
+
     def stream(self, ranges: Ranges, dtype: np.dtype[Any]) -> Iterator[Records]:
         """Any number of stored records, as many at a time as the task may load."""
         for batch in scratch.batches(ranges, self.budget.records(dtype)):
@@ -102,8 +102,9 @@ class Executor:
     run: Run = field(default_factory=Run)
     #: Whether an earlier run may have finished some of its tasks.
     is_begun: bool = True
-    #: Called now and then while tasks run. It raises if there is no point in waiting for them.
-    watch: Callable[[], None] = lambda: None
+    #: Called now and then while tasks run, as in `Flight`, and what it returned last.
+    watch: Callable[[], int] = lambda: 1
+    threads: int = 1
 
     def url(self, name: str) -> str:
         """For a file that the driver writes. Any driver must write the same under that name."""
@@ -125,9 +126,8 @@ class Executor:
             prefix = f"{self.folder}/{step}/{number % PREFIXES}/{MARK}{number}"
             return partial(_attempt, prefix, self.budget, self.is_begun, function, *job)
 
-        calls, window = starmap(call, enumerate(jobs)), _QUEUED + 8 * self.budget.threads
-        waves = iter(lambda: self._submit(step, list(islice(calls, window))), [])
-        return self._wait(step, waves, length_hint(jobs))
+        flight = self._flight(step, partial(self._submit, step))
+        return flight.results(starmap(call, enumerate(jobs)), length_hint(jobs))
 
     def each(
         self,
@@ -150,67 +150,37 @@ class Executor:
         combine: Callable[[list[T]], T],
     ) -> T:
         """Combine `function(*job)` over the jobs, in a tree of fixed shape. Nothing is stored."""
-        level = self._submit(step, [partial(function, *job) for job in jobs])
-        # Combining goes first, or every job's result would be held at once.
-        submit = partial(self.client.submit, worker.guarded, self.run, pure=False, priority=1)
-        while True:
-            level = [
-                submit(combine, *level[n : n + _FAN_IN]) for n in range(0, len(level), _FAN_IN)
-            ]
-            if len(level) == 1:
-                return cast("T", self._wait(step, iter([level]), 1)[0])
+
+        def combined(futures: Sequence[Future[Any]]) -> Future[Any]:
+            # Combining goes first, or every job's result would be held at once.
+            call, key = (self.run, combine, *futures), f"{self.name}-combine-{uuid.uuid4().hex}"
+            future: Future[Any] = self.client.submit(worker.guarded, *call, key=key, priority=1)
+            return future
+
+        #: By the size of their level and the number of their parent, those that wait for siblings.
+        waiting: dict[tuple[int, int], dict[int, Future[Any]]] = defaultdict(dict)
+        leaves = self._flight(step, partial(self._submit, step))
+        for number, future in leaves.futures((partial(function, *job) for job in jobs), len(jobs)):
+            size = len(jobs)
+            while True:
+                siblings = waiting[size, parent := number // _FAN_IN]
+                siblings[number] = future
+                if size <= _FAN_IN or len(siblings) < min(_FAN_IN, size - parent * _FAN_IN):
+                    break
+                future = combined(_in_order(waiting.pop((size, parent))))
+                size, number = -(-size // _FAN_IN), parent
+        root: Flight[list[Future[Any]]] = self._flight(step, lambda calls: [*map(combined, calls)])
+        return cast("T", root.results(map(_in_order, waiting.values()), 1)[0])
+
+    def _flight(self, step: str, submit: Callable[[Sequence[T]], list[Future[Any]]]) -> Flight[T]:
+        name = step.rpartition("/")[2]
+        return Flight(self.name, name, self.client, submit, self.watch, self.threads)
 
     def _submit(self, step: str, calls: Sequence[Callable[[], Any]]) -> list[Future[Any]]:
         name, guarded = f"{self.name}-{step.rpartition('/')[2]}", partial(worker.guarded, self.run)
         futures: list[Future[Any]] = self.client.map(guarded, calls, key=name, pure=False)
         return futures
 
-    def _wait(self, step: str, waves: Iterator[list[Future[Any]]], expected: int) -> list[Any]:
-        """Results in order. The scheduler gets another wave when half of the last is done."""
-        results: list[Any] = []
-        running: dict[Future[Any], int] = {}
-        finished = as_completed(loop=self.client.loop, with_results=True)
 
-        def start_wave() -> int:
-            wave = next(waves, [])
-            running.update(zip(wave, count(len(results))))
-            results.extend([None] * len(wave))
-            finished.update(wave)
-            return len(wave)
-
-        def log_progress() -> None:
-            name = step.rpartition("/")[2]
-            done, total = len(results) - len(running), max(expected, len(results))
-            fields = {"stage": self.name, "step": name, "done": done, "total": total}
-            message = f"{self.name}: {name}, {done} of {total} tasks"
-            log_event("progress", message, logging.DEBUG, **fields)
-
-        try:
-            wave_size, due = start_wave(), time.monotonic() + _WATCH_EVERY_S
-            log_progress()
-            while running:
-                access.check_not_ended()
-                if time.monotonic() >= due:
-                    self.watch()
-                    log_progress()
-                    due = time.monotonic() + _WATCH_EVERY_S
-                with suppress(queue.Empty):
-                    future, result = finished.queue.get(timeout=_POLL_S)
-                    results[running.pop(future)] = _unless_failed(future, result)
-                    if len(running) == wave_size // 2:
-                        start_wave()
-                    log_progress()
-        finally:
-            # Dask drops a task when its last future goes, and a traceback would hold these.
-            for future in running:
-                future.release()
-        return results
-
-
-def _unless_failed(future: Future[Any], result: Any) -> Any:
-    if future.status == "error":
-        _, error, traceback = result
-        raise error.with_traceback(traceback)
-    if isinstance(result, BaseException):
-        raise result
-    return result
+def _in_order(numbered: dict[int, T]) -> list[T]:
+    return [numbered[number] for number in sorted(numbered)]

@@ -13,7 +13,7 @@ from kinsplit.storage.store import MARK
 
 T = TypeVar("T")
 
-BUDGET = Budget(2**26, 1, Tuning().fan_out)
+BUDGET = Budget(2**26, Tuning().fan_out)
 
 
 class InlineExecutor(Executor):

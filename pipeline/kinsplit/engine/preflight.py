@@ -46,11 +46,11 @@ class Presence:
     patience_s: float
     _none_since: float | None = None
 
-    def check(self) -> bool:
-        """Whether there is a worker. Raises `RetryError` if there has long been none."""
-        if _within(self.client, _ANSWER_S, self.client.nthreads):
+    def check(self) -> int:
+        """Return the workers' threads. Raises `RetryError` if there has long been no worker."""
+        if workers := _within(self.client, _ANSWER_S, self.client.nthreads):
             self._none_since = None
-            return True
+            return int(sum(workers.values()))
         # Read once, since every running stage's thread calls this.
         if (since := self._none_since) is None:
             self._none_since = since = time.monotonic()
@@ -60,11 +60,17 @@ class Presence:
                 f"The cluster has had no worker for {self.patience_s:g} s (--patience). Start "
                 "one, and run the same job again."
             )
-        return False
+        return 0
 
     def wait(self) -> None:
-        while not self.check():
-            time.sleep(_POLL_S)
+        if not self.check():
+            # An adaptive cluster starts a worker only for a task.
+            request = self.client.submit(int, pure=False)
+            try:
+                while not self.check():
+                    time.sleep(_POLL_S)
+            finally:
+                request.release()
 
 
 def _on_workers(client: Client, seconds: float, *call: Any) -> dict[str, Any]:
@@ -151,18 +157,17 @@ def check_reach(client: Client, shards: Sequence[store.File], folders: Sequence[
 
 
 @contextmanager
-def stopped_on_failure(client: Client, run: Run) -> Iterator[None]:
-    """Stop the run's tasks if the context fails.
+def stopped_at_end(client: Client, run: Run) -> Iterator[None]:
+    """Stop what is left of the run's tasks when the context ends: stragglers, or all if it failed.
 
     A task that Dask drops runs on, and would write into scratch that is being removed.
     """
     try:
         yield
-    except BaseException:
+    finally:
         end = time.monotonic() + _STOP_S
         with suppress(Exception):
             while (left := end - time.monotonic()) > 0:
                 if not any(_on_workers(client, left, worker.stop, run.id).values()):
                     break
                 time.sleep(_POLL_S)
-        raise

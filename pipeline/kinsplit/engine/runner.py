@@ -51,6 +51,16 @@ def _name(function: Callable[..., Any]) -> str:
     return f"{function.__module__}.{function.__qualname__}"
 
 
+def resumed_budget(budget: Budget, folder: str) -> Budget:
+    """Return the budget of the first run with this folder, unless it is too large for this one.
+
+    A stage's finished tasks fit only the budget that they were cut to.
+    """
+    url = f"{folder}/{MARK}budget{DONE}"
+    first, _ = worker.keep(url, resumed_budget, budget)
+    return budget._replace(task_bytes=min(budget.task_bytes, first.task_bytes))
+
+
 @dataclass
 class Runner:
     """Runs stage graphs on a cluster, and keeps the stages' results in a work folder."""
@@ -59,8 +69,8 @@ class Runner:
     budget: Budget
     run: Run
     work: WorkFolder
-    #: Called now and then. It ends the run by raising.
-    watch: Callable[[], None]
+    #: Called now and then. It ends the run by raising, and else returns the cluster's threads.
+    watch: Callable[[], int]
     #: Removes files while the next stage runs.
     background: ThreadPoolExecutor
     #: A part of every cache key.
@@ -87,7 +97,7 @@ class Runner:
         """Call `run`, which evaluates graphs, and again whenever a stage's file is lost."""
         while True:
             try:
-                with preflight.stopped_on_failure(self.client, self.run):
+                with preflight.stopped_at_end(self.client, self.run):
                     return run()
             except LostFileError as error:
                 self.watch()
@@ -125,7 +135,7 @@ class Runner:
         self._results[folder] = b""
         # If a task may give another result, later steps of its stage cannot stand without it.
         self._losses[folder] = self._losses[folder] or int(not stage.is_repeatable)
-        _, _, is_begun, stored = store.together(
+        threads, _, is_begun, stored = store.together(
             folder,
             self.watch,
             partial(self.work.reserve, name),
@@ -135,7 +145,7 @@ class Runner:
         result: T | None = None
         if stored is None:
             self._computed.add(stage.name)
-            terms = (self.client, self.budget, self.run, is_begun, self.watch)
+            terms = (self.client, self.budget, self.run, is_begun, self.watch, threads)
             try:
                 with access.translate_errors():
                     made = stage.work(Executor(stage.name, tasks, *terms), *arguments)

@@ -11,7 +11,7 @@ from kinsplit.config.job import Job
 from kinsplit.core.errors import DeniedError, RetryError
 from kinsplit.engine import Executor, Task, derive, preflight
 from kinsplit.engine.cluster import Client
-from kinsplit.engine.runner import Runner
+from kinsplit.engine.runner import Runner, resumed_budget
 from kinsplit.engine.worker import Run
 from kinsplit.features.history.previous import Previous, check_continues
 from kinsplit.pipelines.planning import JobPlan, Product
@@ -43,11 +43,11 @@ class Command(NamedTuple):
     admit: Callable[[Job, Claim, Commit], None] = lambda job, claim, commit: None
 
 
-def attempt(command: Command, plan: JobPlan, client: Client, watch: Callable[[], None]) -> Findings:
+def attempt(command: Command, plan: JobPlan, client: Client, watch: Callable[[], int]) -> Findings:
     """Run the stages, propose a commit and put its files in place. Returns the report.
 
     If the output has a commit already, no stage runs, and that commit is completed. `watch` is
-    called now and then, and ends the attempt by raising.
+    called now and then, and returns the cluster's threads or ends the attempt by raising.
     """
     job, claim, work = plan.job, plan.claim, plan.work
     budget, background = plan.size.budget(plan.tuning), ThreadPoolExecutor(1)
@@ -58,6 +58,7 @@ def attempt(command: Command, plan: JobPlan, client: Client, watch: Callable[[],
             requests = (lambda: commits.find(job.output), lambda: work.reserve(name))
             if (commit := store.together(job.output, *requests)[0]) is None:
                 versions.write(versions_url, (shard.file for shard in claim.listing.shards))
+                budget = resumed_budget(budget, work.folder(name))
                 # A shard without a version may change unseen, so no other attempt reuses its work.
                 salt = uuid.uuid4().hex if claim.listing.unversioned else ""
                 runner = Runner(client, budget, run, work, watch, background, salt)
@@ -67,7 +68,7 @@ def attempt(command: Command, plan: JobPlan, client: Client, watch: Callable[[],
             if commit.fingerprint == claim.fingerprint:
                 command.admit(job, claim, commit)
             executor = Executor("commit", "", client, budget, placing, watch=watch)
-            with preflight.stopped_on_failure(client, placing):
+            with preflight.stopped_at_end(client, placing):
                 return commits.complete(executor, job.output, claim, commit)
     except DeniedError as error:
         # The plan has shown that the settings work, so the credentials have probably expired.

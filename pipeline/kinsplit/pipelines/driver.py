@@ -160,10 +160,10 @@ def _attempt_twice(command: Command, plan: JobPlan, presence: Presence) -> Findi
         if store.stat(f"{plan.job.output}/{SUCCESS}"):
             raise _FinishedError
 
-    def watch() -> None:
+    def watch() -> int:
         check_unfinished()
         command.watch(plan.job, plan.claim)
-        presence.check()
+        return presence.check()
 
     try:
         return attempt(command, plan, presence.client, watch)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kinsplit.config.job import Job
+from kinsplit.config.tuning import Tuning
 from kinsplit.core.arrays import flatten
 from kinsplit.engine import Ranges, after, derive, identified
 from kinsplit.features.history import key_names
@@ -16,8 +18,10 @@ from kinsplit.stages.ingest import row_order, side_tables, unpacking
 from kinsplit.stages.ingest.rows import CorpusRows, read_rows
 from kinsplit.stages.ingest.side_tables import JoinResult
 from kinsplit.stages.members import RowSource
-from kinsplit.stages.neighbors.fit import fit_index
-from kinsplit.stages.neighbors.search import Index, search_pairs
+from kinsplit.stages.neighbors.candidates import find_candidates
+from kinsplit.stages.neighbors.encoding import CodeFiles, encode_vectors, with_codes
+from kinsplit.stages.neighbors.fit import Fit, train_cells, train_quantizer
+from kinsplit.stages.neighbors.search import Index, link_candidates
 from kinsplit.tables import vectors
 from kinsplit.tables.columns.definitions import METADATA, StoredColumn
 from kinsplit.tables.corpus import Corpus
@@ -114,9 +118,21 @@ def _sources(
     return [RowSource(*part, is_timed) for part in parts]
 
 
+def fit_and_encode(
+    job: Job, inputs: Inputs, tuning: Tuning, *checks: object, with_identities: bool = False
+) -> tuple[Fit, list[CodeFiles]]:
+    """Fit an index and encode every row, once these checks have passed."""
+    sources, ready = inputs.vector_sources, after(inputs.vectors, *checks)
+    quantizer = train_quantizer(job, sources, ready, tuning)
+    encoded = encode_vectors(quantizer.url, sources, ready, quantizer.cell_sample, with_identities)
+    return train_cells(job, ready, quantizer, encoded.sample, tuning), encoded.partitions
+
+
 def search_all(plan: JobPlan, inputs: Inputs, *checks: object) -> Index:
     """Fit an index and search every row with it, once these checks have passed."""
-    job, sources, ready = plan.job, inputs.vector_sources, after(inputs.vectors, *checks)
-    fit = fit_index(job, sources, ready, plan.tuning)
-    found = search_pairs(fit, job.threshold or 1, sources, ready, None)
-    return derive(Index, fit, plan.corpus.rows, found.links, found.partitions)
+    job, threshold = plan.job, plan.job.threshold or 1
+    fit, files = fit_and_encode(job, inputs, plan.tuning, *checks, with_identities=True)
+    sources = derive(with_codes, inputs.vector_sources, inputs.vectors, files)
+    found = find_candidates(fit, threshold, sources, None)
+    links = link_candidates(fit, threshold, sources, found)
+    return derive(Index, fit, plan.corpus.rows, links, files, found.nearest)

@@ -26,7 +26,7 @@ from kinsplit.stages.components.grouping import group_rows
 from kinsplit.stages.components.key_lookup import KeySalts
 from kinsplit.stages.constraints import Constraint, constrained
 from kinsplit.stages.members import with_placement
-from kinsplit.stages.neighbors.search import with_codes
+from kinsplit.stages.neighbors.encoding import with_codes
 from kinsplit.stages.publish.overview import survey_split
 from kinsplit.stages.publish.publishing import publish
 from kinsplit.stages.sampling.placement import place_rows

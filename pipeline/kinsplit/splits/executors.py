@@ -42,10 +42,7 @@ class Executors:
         if self.client is None:
             return InlineExecutor(name, folder, self._budget)
         run = Run(access.session().access)
-        return Executor(name, folder, self.client, self._budget, run, False, self._watch)
-
-    def _watch(self) -> None:
-        self._presence.check()
+        return Executor(name, folder, self.client, self._budget, run, False, self._presence.check)
 
 
 def new_folder(work: str | None) -> str:

@@ -15,7 +15,7 @@ from kinsplit.config.job import Job
 from kinsplit.config.tuning import Tuning
 from kinsplit.engine import Budget, Shuffle
 from kinsplit.tables.corpus import Corpus
-from kinsplit.tables.vectors import SPAN_BYTES, Vectors
+from kinsplit.tables.vectors import GAP_BYTES, SPAN_BYTES, Vectors
 
 #: In a usual corpus, the share of rows with a key's value, and the pairs' links for each row.
 _KEYED_SHARE = _PAIR_LINKS_PER_ROW = 0.3
@@ -112,8 +112,10 @@ class CostModel:
     def reads_vectors(self, step: Step, rows: int) -> None:
         """Note that the step reads so many rows' vectors, and those between unless they are few."""
         spans = self.vector_bytes / self.span_bytes + self.shard_parts
-        share = 1 if rows > spans else rows / self.rows
-        step.reads_input(min(rows, spans), share * self.vector_bytes)
+        if rows * max(GAP_BYTES) > self.vector_bytes:
+            step.reads_input(min(rows, spans), self.vector_bytes)
+        else:
+            step.reads_input(rows, rows / self.rows * self.vector_bytes)
 
     def shuffle(
         self, name: str, to: Shuffle, records: float, outputs: int, seconds: float, writes: int = 1

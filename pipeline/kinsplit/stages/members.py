@@ -11,7 +11,7 @@ from kinsplit.core.arrays import INDEX, Array, Ints, Mask, Records, records
 from kinsplit.core.schema import NO_REASON, REASON_CODES, REASONS, TRAIN
 from kinsplit.stages.bounds import BOUNDS, Mark, unbounded
 from kinsplit.stages.ingest.row_files import RowFiles
-from kinsplit.storage import scratch, store
+from kinsplit.storage import columns, scratch, store
 from kinsplit.storage.scratch import Ranges, RecordRange
 from kinsplit.tables.columns.classes import LISTED
 from kinsplit.tables.columns.key_values import KEYED
@@ -174,13 +174,12 @@ class RowSource:
 
     def load(self) -> Rows:
         """Read the partition's rows, and apply the constraints to them."""
-        stored = self.files.load()
-        rows = {name: stored[name] for name in stored.dtype.names or ()}
-        bad, near = np.zeros(len(stored), bool), np.zeros(len(stored), np.int8)
+        rows, count = self.files.load(), self.stop - self.start
+        bad, near = np.zeros(count, bool), np.zeros(count, np.int8)
         bad[scratch.load(self.bad_rows, INDEX)] = True
         for split, ranges in sorted(self.near_rows):
             near[scratch.load(ranges, INDEX)] = split
-        exclusion, spreading = np.full((2, len(stored)), NO_REASON, np.int8)
+        exclusion, spreading = np.full((2, count), NO_REASON, np.int8)
         excluded = [("filtered", rows["filtered"]), ("bad_embedding", bad)]
         for name, index in excluded + [(n, scratch.load(r, INDEX)) for n, r in self.excluded]:
             for reasons in (exclusion, spreading) if REASONS[name].takes_group else (exclusion,):
@@ -210,9 +209,9 @@ class MemberSource(RowSource):
     groups_url: str
 
     def load(self) -> Members:
-        read = partial(scratch.read_array, self.groups_url, GROUP)
+        read = partial(columns.read, self.groups_url, GROUP)
         rows, groups = store.together(self.groups_url, super().load, read)
-        return Members(**vars(rows), **{name: groups[name] for name, _ in GROUP_FIELDS})
+        return Members(**vars(rows), **groups)
 
 
 @dataclass(frozen=True, kw_only=True)

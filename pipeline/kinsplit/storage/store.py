@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import partial
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, groupby, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
@@ -234,12 +234,17 @@ def read_ranges(ranges: Sequence[tuple[str, int, int]], dtype: np.dtype[Any]) ->
     buffer = np.empty(places[-1], np.uint8)
     access.session().read.update(url for url, _, _ in ranges)
 
-    def from_disk(number: int) -> None:
-        url, start, stop = ranges[number]
-        with open(url, "rb") as file:
-            file.seek(start)
-            if file.readinto(buffer[places[number] : places[number + 1]].data) != stop - start:
-                raise _cut_short(url)
+    def from_disk(url: str, numbers: list[int]) -> None:
+        # A buffer would read more than is asked for. Unlike a raw file, this one fills each part.
+        with io.BufferedReader(io.FileIO(url), 1) as file:
+            if len(numbers) > 1 and hasattr(os, "posix_fadvise"):
+                # The disk then seeks for all of them at once.
+                for _, start, stop in map(ranges.__getitem__, numbers):
+                    os.posix_fadvise(file.fileno(), start, stop - start, os.POSIX_FADV_WILLNEED)
+            for number in numbers:
+                file.seek(ranges[number][1])
+                if file.readinto(part := view[places[number] : places[number + 1]]) != len(part):
+                    raise _cut_short(url)
 
     def from_store(number: int) -> None:
         url, start, stop = ranges[number]
@@ -255,8 +260,9 @@ def read_ranges(ranges: Sequence[tuple[str, int, int]], dtype: np.dtype[Any]) ->
     if ranges and protocol(ranges[0][0]):
         in_threads(from_store, range(len(ranges)), CALLS_AT_ONCE)
     else:
-        for number in range(len(ranges)):
-            from_disk(number)
+        view = buffer.data
+        for url, numbers in groupby(range(len(ranges)), lambda number: ranges[number][0]):
+            from_disk(url, [*numbers])
     return buffer.view(dtype)
 
 

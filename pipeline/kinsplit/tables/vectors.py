@@ -5,17 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.core.arrays import Array, Ints, flatten
+from kinsplit.core.arrays import Array, Ints, run_flags
 from kinsplit.storage import access, store
 from kinsplit.tables.corpus import Embeddings
 from kinsplit.tables.formats.npy import Matrix
 from kinsplit.tables.shards import Table, overlaps
 
 #: Reading this much that is not wanted costs less than another request: to a disk, and to a store.
-_GAP_BYTES = (2**18, 2**22)
-#: Scattered rows are read up to this much at a time.
+GAP_BYTES = (2**12, 2**18)
+#: Vectors are read in order this much at a time, and scattered ones up to this much in a request.
 SPAN_BYTES = 2**23
 _SPANS_AT_ONCE = 4
+
+#: Runs of a matrix's rows, each as (start, stop).
+_Runs = tuple[Matrix, list[tuple[int, int]]]
 
 
 class Vectors(NamedTuple):
@@ -31,45 +34,71 @@ class Vectors(NamedTuple):
         return ("vector", self.dtype, (self.dimensions,))
 
     @property
+    def rows(self) -> int:
+        return int(self._starts[-1])
+
+    @property
     def _starts(self) -> Ints:
         return np.cumsum([0] + [stop - start for _, start, stop in self.spans])
 
+    @property
+    def _row_bytes(self) -> int:
+        return np.dtype([self.field]).itemsize
+
     def read(self, start: int, stop: int) -> Array:
         """Read rows `start` to `stop` of the partition, as (rows, dimensions)."""
-        parts = []
-        for number, first, end in overlaps(self._starts, start, stop):
-            matrix, offset, _ = self.spans[number]
-            parts.append((matrix, offset + first, offset + end))
-        stores = {(m.dtype, m.fortran, access.protocol(m.url)) for m, _, _ in parts}
+        parts = [
+            self._runs(number, np.array([first]), np.array([end]))
+            for number, first, end in overlaps(self._starts, start, stop)
+        ]
+        return self._read(parts)
+
+    def _runs(self, number: int, starts: Ints, stops: Ints) -> _Runs:
+        matrix, offset, _ = self.spans[number]
+        return matrix, [*zip((offset + starts).tolist(), (offset + stops).tolist(), strict=True)]
+
+    def _read(self, parts: Sequence[_Runs]) -> Array:
+        runs = [(matrix, *rows) for matrix, all_rows in parts for rows in all_rows]
+        stores = {(m.dtype, m.fortran, access.protocol(m.url)) for m, _ in parts}
         if stores == {(self.dtype, False, access.protocol(parts[0][0].url))}:
-            ranges = flatten(matrix.ranges(*rows) for matrix, *rows in parts)
+            size = self._row_bytes
+            ranges = [(m.url, m.offset + a * size, m.offset + b * size) for m, a, b in runs]
             return store.read_ranges(ranges, np.dtype(self.dtype)).reshape(-1, self.dimensions)
-        vectors = np.concatenate([matrix.read(*rows) for matrix, *rows in parts])
+        vectors = np.concatenate([matrix.read(*rows) for matrix, *rows in runs])
         return np.ascontiguousarray(vectors, self.dtype)
 
-    def chunks(self, rows: int) -> Iterator[tuple[int, Array]]:
-        """Yield (first row, vectors) for the whole partition, up to `rows` at a time."""
-        total, rows = int(self._starts[-1]), max(1, rows)
-        for start in range(0, total, rows):
-            yield start, self.read(start, min(total, start + rows))
+    def stream(self, start: int, stop: int, max_bytes: int) -> Iterator[tuple[int, Array]]:
+        """Yield (first row, vectors) for rows `start` to `stop`, a few megabytes at a time."""
+        rows = max(1, min(SPAN_BYTES, max_bytes) // self._row_bytes)
+
+        def read(first: int) -> tuple[int, Array]:
+            return first, self.read(first, min(stop, first + rows))
+
+        return store.ahead(self.spans[0][0].url, read, range(start, stop, rows))
 
     def take(self, rows: Ints) -> Array:
         """Read ascending rows, as (rows, dimensions). Rows that are near share a request."""
         result = np.empty((len(rows), self.dimensions), self.dtype)
         if not len(rows):
             return result
-        row_bytes = self.dimensions * result.itemsize
-        apart = np.diff(rows * row_bytes // SPAN_BYTES) > 0
-        is_remote = bool(access.protocol(self.spans[0][0].url))
+        is_remote, size = bool(access.protocol(self.spans[0][0].url)), self._row_bytes
+        span = np.searchsorted(starts := self._starts, rows, "right") - 1
+        begins = run_flags(span, rows * size // SPAN_BYTES)
         if not any(matrix.fortran for matrix, _, _ in self.spans):
-            apart |= np.diff(rows) * row_bytes > _GAP_BYTES[is_remote]
-
-        def fetch(run: Ints) -> None:
-            first, last = int(rows[run[0]]), int(rows[run[-1]])
-            result[run] = self.read(first, last + 1)[rows[run] - first]
-
-        runs = np.split(np.arange(len(rows)), np.flatnonzero(apart) + 1)
-        store.in_threads(fetch, runs, _SPANS_AT_ONCE if is_remote else 1)
+            begins[1:] |= (np.diff(rows) - 1) * size > GAP_BYTES[is_remote]
+        heads, run = np.flatnonzero(begins), np.cumsum(begins) - 1
+        firsts, ends = rows[heads], np.maximum.reduceat(rows, heads) + 1
+        # Where each run begins, if they are laid end to end. A batch of runs is read at once.
+        places = np.cumsum(ends - firsts) - (ends - firsts)
+        index = places[run] + rows - firsts[run]
+        batch = places * size // (SPAN_BYTES * (_SPANS_AT_ONCE if is_remote else 1))
+        for runs in np.split(np.arange(len(heads)), np.flatnonzero(np.diff(batch)) + 1):
+            parts = []
+            for some in np.split(runs, np.flatnonzero(np.diff(span[heads[runs]])) + 1):
+                first = starts[number := span[heads[some[0]]]]
+                parts.append(self._runs(number, firsts[some] - first, ends[some] - first))
+            wanted = slice(heads[runs[0]], np.searchsorted(run, runs[-1], "right"))
+            self._read(parts).take(index[wanted] - places[runs[0]], 0, result[wanted], "clip")
         return result
 
 

@@ -15,7 +15,7 @@ def quantizer_for(x, length=128):
 
 def prepared(x, threshold, sketch, length=128):
     quantizer = quantizer_for(x, length)
-    side = Side(quantizer.encode(x)[0], np.arange(len(x)), lambda: x)
+    side = Side(quantizer.encode(x)[0], np.arange(len(x)), lambda _: x)
     return side, tiles.prefilter(quantizer, threshold, min(sketch, quantizer.length))
 
 
@@ -204,11 +204,10 @@ def test_a_clump_costs_comparisons_in_proportion_to_its_rows(work, cosine):
 def test_identical_rows_are_found(width):
     x = np.random.default_rng(0).choice([-1, 1], (500, width)).astype(np.float16)
     _, first, inverse = np.unique(x, axis=0, return_index=True, return_inverse=True)
-    assert np.array_equal(
-        dense_clusters.first_identical(x, quantizer_for(x).encode(x)[0]), first[inverse]
-    )
+    assert np.array_equal(dense_clusters.first_identical(x), first[inverse])
 
 
-def test_rows_with_one_code_and_different_bytes_are_not_identical():
+def test_rows_with_one_digest_and_different_bytes_are_not_identical(monkeypatch):
+    monkeypatch.setattr(dense_clusters, "digests", lambda x: np.zeros(len(x), np.uint64))
     x = np.array([[1, 2], [1, 2.000001], [1, 2]], np.float32)
-    assert dense_clusters.first_identical(x, np.zeros((3, 32), np.int8)).tolist() == [0, 1, 0]
+    assert dense_clusters.first_identical(x).tolist() == [0, 1, 0]

@@ -7,15 +7,17 @@ from kinsplit.features.history.loading import LoadedHistory
 from kinsplit.features.history.previous import Previous
 from kinsplit.features.history.stored_fit import restore_fit
 from kinsplit.stages.members import RowSource
+from kinsplit.stages.neighbors.candidates import find_candidates
+from kinsplit.stages.neighbors.encoding import encode_vectors, with_codes
 from kinsplit.stages.neighbors.narrowing import narrow_search
-from kinsplit.stages.neighbors.search import Index, search_pairs
+from kinsplit.stages.neighbors.search import Index, link_candidates
 from kinsplit.tables.vectors import Vectors
 
 #: Past either of these, new cells are fitted and all rows are searched again.
 _MAX_FRESH_SHARE, _MAX_GROWTH = 0.25, 2
 
 
-@stage("search", runs=["fit", "near"])
+@stage("search", runs=["fit", "encode", "near"])
 def continue_search(
     run: Loop,
     previous: Previous,
@@ -37,6 +39,9 @@ def continue_search(
     # Without a sketch, the codes rule nothing out.
     if not (fit := run(restore_fit(previous))).search_sketch:
         return run(full_search)
-    files, only = run(narrow_search(fit, threshold, sources, vectors, history.cell_urls))
-    links = run(search_pairs(fit, threshold, sources, vectors, only)).links
-    return Index(fit, fitted_rows, links, files)
+    files, _ = run(encode_vectors(fit.quantizer_url, sources, vectors, None, False))
+    sources = with_codes(sources, vectors, files)
+    cells, only = run(narrow_search(fit, threshold, sources, history.cell_urls))
+    found = run(find_candidates(fit, threshold, sources, only))
+    links = run(link_candidates(fit, threshold, sources, found))
+    return Index(fit, fitted_rows, links, files, cells)

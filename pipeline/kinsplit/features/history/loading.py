@@ -38,8 +38,7 @@ from kinsplit.stages.constraints import Bounds
 from kinsplit.stages.cost_model import CostModel
 from kinsplit.stages.ingest.ids import first_id
 from kinsplit.stages.members import RowSource
-from kinsplit.stages.neighbors.narrowing import NO_CELL
-from kinsplit.stages.neighbors.search import CELL
+from kinsplit.stages.neighbors.cell_shuffle import CELL, NO_CELL
 from kinsplit.storage import scratch
 from kinsplit.tables.columns import values
 

@@ -25,7 +25,8 @@ from kinsplit.stages.bounds import Mark, Place, is_held_out
 from kinsplit.stages.components import key_lookup
 from kinsplit.stages.cost_model import CostModel
 from kinsplit.stages.members import Members, PlacedSource
-from kinsplit.stages.neighbors.search import CELL, Index
+from kinsplit.stages.neighbors.cell_shuffle import CELL
+from kinsplit.stages.neighbors.search import Index
 from kinsplit.stages.publish import manifest
 from kinsplit.stages.publish.manifest import PrivateFile
 from kinsplit.stages.publish.output_files import StagedFile, stage_file
@@ -135,7 +136,8 @@ def save_history(
         found, forgotten = index.partitions[number], carryover.forgotten[number : number + 1]
         first = number * files_per_partition(corpus.partition_rows, code_file_rows)
         terms = (corpus.dimensions, found.codes, flatten(forgotten), first, code_file_rows)
-        return rows._replace(cells=found.cells, codes=PartitionCodes(index.fit, quantizer, *terms))
+        codes = PartitionCodes(index.fit, quantizer, *terms)
+        return rows._replace(cells=index.cells[number], codes=codes)
 
     jobs = starmap(rows_of, enumerate(sealed.sealed_rows))
     written = executor.each("history", _write_rows, jobs, assignment, by_value, by_id, output)

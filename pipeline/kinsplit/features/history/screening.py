@@ -82,7 +82,7 @@ def screen_rows(
     selected = executor.each("select", _select, sources, assignment, scan, share_ahead)
     checked, queries = [rows for rows, _ in selected], flatten(part for _, part in selected)
     parts = list(Bucket(list(deleted.codes), dtype).batches(budget.records(dtype, copies=2)))
-    rows = scan.batch_rows(budget, scratch.count(queries), len(parts))
+    rows = scan.batch_rows(budget, scratch.count(queries), scratch.count(deleted.codes), len(parts))
     batches, urls = scan.gather(executor, "gather", queries, rows), dict(deleted.quantizers)
     jobs = ((batch, part, urls, scan) for batch in batches for part in parts)
     found = Shuffle.by_position(budget, POSITION, sources).map(executor, "compare", _compare, jobs)

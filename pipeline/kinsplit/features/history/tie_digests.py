@@ -15,7 +15,7 @@ from kinsplit.stages.components.key_lookup import KeySalts
 from kinsplit.stages.components.known_pairs import END
 from kinsplit.stages.members import RowSource
 from kinsplit.storage import scratch
-from kinsplit.tables.vectors import SPAN_BYTES, Vectors
+from kinsplit.tables.vectors import Vectors
 
 
 class RowTies(NamedTuple):
@@ -59,8 +59,8 @@ def digest_vectors(executor: Executor, vectors: Sequence[Vectors]) -> list[Range
 
 
 def _digest(task: Task, vectors: Vectors) -> Ranges:
-    rows = min(SPAN_BYTES, task.budget.task_bytes) // np.dtype([vectors.field]).itemsize
-    return task.put(np.concatenate([identities(stored) for _, stored in vectors.chunks(rows)]))
+    chunks = vectors.stream(0, vectors.rows, task.budget.task_bytes)
+    return task.put(np.concatenate([identities(stored) for _, stored in chunks]))
 
 
 @stage("pairs")

@@ -119,7 +119,7 @@ def _best(*parts: Records) -> Records:
 
 def _encode(task: Task, first_row: int, theirs: Vectors, scan: Scan) -> Ranges:
     written = []
-    for start, stored in theirs.chunks(task.budget.records(scan.query, copies=2)):
+    for start, stored in theirs.stream(0, theirs.rows, task.budget.task_bytes // 3):
         codes, usable = scan.fit.quantizer().encode(stored)
         position = first_row + start + np.arange(len(codes))
         queries = records(scan.query, position=position, vector=stored, code=codes)

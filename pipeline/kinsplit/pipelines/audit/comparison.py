@@ -18,7 +18,8 @@ from kinsplit.stages.components.forest import BY_PAIR
 from kinsplit.stages.components.grouping import Grouping
 from kinsplit.stages.components.merge import CROSSING
 from kinsplit.stages.members import Members, MemberSource, RowSource
-from kinsplit.stages.neighbors.search import Index, search_pairs
+from kinsplit.stages.neighbors.candidates import find_candidates
+from kinsplit.stages.neighbors.search import Index, link_candidates
 from kinsplit.stages.sampling.assignment import Salt
 from kinsplit.stages.seal import seal_cost
 from kinsplit.stages.seal.exact_scan import OF_GROUP, Scan, check_met
@@ -161,8 +162,8 @@ def _pairs_in_train(executor: Executor, sources: list[MemberSource], scan: Scan)
     """
     if not any(only := executor.each("choose", _tied_in_train, sources)):
         return []
-    vectors = [source.vectors for source in sources if source.vectors]
-    return search_pairs.work(executor, scan.fit, scan.threshold, sources, vectors, only).links
+    terms = (executor, scan.fit, scan.threshold, sources)
+    return link_candidates.work(*terms, find_candidates.work(*terms, only))
 
 
 def _tied_in_train(task: Task, source: MemberSource) -> Ranges:
@@ -191,7 +192,7 @@ def _compare(
     # For each query, two slots: its best partner in an earlier set, and in the same set.
     best, partner = np.zeros(2 * len(queries)), np.full(2 * len(queries), -1)
     missed, counts = np.empty(0, CROSSING), np.zeros(3, np.int64)
-    for pairs in scan.pairs(task, source, queries, members.bad, query_rows):
+    for pairs in scan.pairs(task, source, queries, members.bad):
         rows, index, similarity = pairs
         is_other, is_held = rows != query_rows[index], query_splits[index] != EXCLUDED
         tied = np.flatnonzero(is_other & is_held & (split[rows] <= query_splits[index]))

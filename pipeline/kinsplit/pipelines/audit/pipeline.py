@@ -18,7 +18,7 @@ from kinsplit.results.report import Report, ReportWarning
 from kinsplit.stages.components.grouping import group_rows
 from kinsplit.stages.constraints import constrained
 from kinsplit.stages.members import with_placement
-from kinsplit.stages.neighbors.search import with_codes
+from kinsplit.stages.neighbors.encoding import with_codes
 from kinsplit.stages.publish.overview import Overview, group_sizes, survey_split
 from kinsplit.stages.seal import seal_cost
 

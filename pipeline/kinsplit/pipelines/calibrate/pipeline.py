@@ -14,7 +14,7 @@ from kinsplit.pipelines.calibrate.known_cosines import count_known
 from kinsplit.pipelines.calibrate.level_graph import EDGE, Graph
 from kinsplit.pipelines.calibrate.survey import QUERIED, Scale, Survey, SurveySpec, surveying
 from kinsplit.pipelines.calibrate.threshold_table import KeyGroups, SurveyGraph
-from kinsplit.pipelines.inputs import read_inputs
+from kinsplit.pipelines.inputs import fit_and_encode, read_inputs
 from kinsplit.pipelines.planning import JobPlan, Product
 from kinsplit.reporting.report_sections import inspected
 from kinsplit.results.inspection_reports import CalibrationReport
@@ -22,9 +22,8 @@ from kinsplit.results.report import ReportWarning
 from kinsplit.stages.components.forest import LINK
 from kinsplit.stages.components.grouping import group_rows
 from kinsplit.stages.members import MemberSource, with_groups
-from kinsplit.stages.neighbors.encoding import encode_vectors
-from kinsplit.stages.neighbors.fit import Fit, fit_index
-from kinsplit.stages.neighbors.search import with_codes
+from kinsplit.stages.neighbors.encoding import with_codes
+from kinsplit.stages.neighbors.fit import Fit
 from kinsplit.stages.publish import examples, overview
 from kinsplit.stages.sampling import sizing
 from kinsplit.storage import scratch
@@ -51,8 +50,7 @@ def graph(plan: JobPlan) -> Product:
     assert isinstance(job, Calibration)
     lowest = job.model_copy(update={"threshold": thresholds(job)[0]})
     one_cell = replace(plan.tuning, exact_rows=plan.corpus.rows)
-    fit = fit_index(lowest, inputs.vector_sources, inputs.vectors, one_cell)
-    codes = encode_vectors(fit, inputs.vectors)
+    fit, codes = fit_and_encode(lowest, inputs, one_cell)
     sources = derive(with_codes, inputs.sources, inputs.vectors, codes)
     # Known pairs are what is measured here, so only keys tie rows beforehand.
     grouping = group_rows(sources, inputs.key_links, False)

@@ -82,7 +82,7 @@ def _survey(
     groups = write_groups(executor, np.array(spec.groups, np.int64))
     selected = executor.each("select", _select, sources, scan, scale, spec.share, groups)
     queried, queries = map(flatten, zip(*selected, strict=True))
-    rows = scan.batch_rows(executor.budget, scratch.count(queries), len(sources))
+    rows = scan.batch_rows(executor.budget, scratch.count(queries), sources[-1].stop, len(sources))
     rows = min(rows, _TRIANGLE_ROWS) if spec.share == 1 else rows
     batches = scan.gather(executor, "gather", queries, rows) or [Bucket([], scan.query)]
     task, is_all = Task(executor.url("compare"), executor.budget), spec.share == 1

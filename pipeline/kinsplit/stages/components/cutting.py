@@ -9,7 +9,7 @@ from kinsplit.engine import BUCKET, Bucket, Executor, Ranges, Shuffle, Task, sta
 from kinsplit.stages.bounds import Mark
 from kinsplit.stages.components.forest import BY_PAIR, LINK
 from kinsplit.stages.members import GROUP, Cut, MemberSource
-from kinsplit.storage import scratch
+from kinsplit.storage import columns, scratch
 
 _SHUFFLED = np.dtype([("link", LINK), BUCKET], align=True)
 
@@ -41,7 +41,7 @@ def _wrapped(links: Ranges) -> Records:
 
 
 def _cut(task: Task, source: MemberSource, bucket: Bucket, max_rows: int) -> tuple[str, Ranges]:
-    groups, left = scratch.read_array(source.groups_url, GROUP), []
+    groups, left = columns.read(source.groups_url, GROUP), []
     is_giant = groups["group_rows"] > max_rows
     piece = np.where(groups["group_mark"] == Mark.NEW.value, Cut.PIECE, Cut.OLD_PIECE)
     for links in (batch["link"] for batch in bucket.stream(task)):

@@ -137,4 +137,4 @@ def _scatter(
     sizes, counts = np.unique(size[groups["group"] == alone["group"]], return_counts=True)
     largest = (int(size.max()), int(groups["group"][size == size.max()].max()))
     by_size = dict(zip(sizes.tolist(), counts.tolist(), strict=True))
-    return task.put_array("groups", groups), by_size, largest
+    return task.put_columns("groups", groups), by_size, largest

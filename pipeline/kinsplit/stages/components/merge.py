@@ -9,7 +9,7 @@ from kinsplit.engine import Budget, Executor, Ranges, Task, stage
 from kinsplit.stages.components import forest
 from kinsplit.stages.components.grouping import Grouping, sums_by_root
 from kinsplit.stages.members import GROUP, GROUP_FIELDS
-from kinsplit.storage import scratch
+from kinsplit.storage import columns, scratch
 
 #: A link between two groups, and those groups.
 CROSSING = np.dtype([("u", GROUP), ("v", GROUP), ("link", forest.LINK)])
@@ -58,10 +58,10 @@ def _join(task: Task, ranges: Ranges) -> tuple[Ranges, Ranges, dict[int, int], t
 
 
 def _scatter(task: Task, url: str, ranges: Ranges) -> str:
-    groups, changes = scratch.read_array(url, GROUP), scratch.load(ranges, _CHANGE)
+    groups, changes = columns.read(url, GROUP), scratch.load(ranges, _CHANGE)
     index, changed = find(changes["old"], groups["group"])
     if not changed.any():
         return url
-    groups = groups.copy()
-    groups[changed] = changes["new"][index[changed]]
-    return task.put_array("groups", groups)
+    merged = records(GROUP, **groups)
+    merged[changed] = changes["new"][index[changed]]
+    return task.put_columns("groups", merged)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from kinsplit.core.arrays import Array, Records
-from kinsplit.storage import scratch
+from kinsplit.core.arrays import Array
+from kinsplit.storage import columns, scratch
 from kinsplit.storage.scratch import Ranges
 from kinsplit.tables.columns import classes
 from kinsplit.tables.columns.times import UNDATED
@@ -48,14 +48,15 @@ class RowFiles(NamedTuple):
     #: The ascending times at which spans begin and end whose rows count as undated.
     undated_edges: Sequence[int] = ()
 
-    def load(self) -> Records:
-        """Return a `row_dtype` record for each row.
+    def load(self) -> dict[str, Array]:
+        """Return the fields of `row_dtype`, each with an item for each row.
 
         A class column of numbers holds their float64 bits until it has its `edges`, and the hashes
         of their bins from then on.
         """
-        rows = scratch.read_array(f"{self.prefix}.rows", row_dtype(self.class_columns))
-        rows = rows.copy() if self.moved_row_hashes or self.edges or self.undated_edges else rows
+        rows = columns.read(f"{self.prefix}.rows", row_dtype(self.class_columns))
+        if self.moved_row_hashes or self.edges or self.undated_edges:
+            rows = {name: column.copy() for name, column in rows.items()}
         if self.undated_edges:
             is_within = np.searchsorted(self.undated_edges, rows["time"], "right") % 2 == 1
             rows["time"][is_within] = UNDATED

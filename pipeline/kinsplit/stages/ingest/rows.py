@@ -299,7 +299,7 @@ def _scan(task: Task, partition: Partition, joined: Sequence[str], scan: _ScanSp
             lists[number] = task.put(classes.hashed(column(name), number))
         else:
             rows["classes"][:, number] = classes.hashed(column(name), number)["hash"]
-    scratch.write_array(task.url("rows"), rows)
+    task.put_columns("rows", rows)
     scratch.write_array(task.url("hashes"), hashes)
 
     shown = table.select(["id", *(["label"] if bindings.label else []), *class_names])

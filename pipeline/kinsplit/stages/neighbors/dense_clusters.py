@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kinsplit.core.arrays import Array, Codes, Ints, hash64, run_heads
+from kinsplit.core.arrays import Array, Ints, first_equal
 from kinsplit.kernel.union_find import roots
+from kinsplit.kernel.vector_digests import digests
 from kinsplit.stages.neighbors import tiles
 from kinsplit.stages.neighbors.tiles import Batch, Prefilter, Side
 
@@ -14,16 +15,12 @@ _REORDER_COST = 4
 _ROWS_AT_ONCE = 1024
 
 
-def first_identical(stored: Array, codes: Codes) -> Ints:
-    """Return, for each row, an earlier row whose vector has the same bytes, or else the row itself.
+def first_identical(stored: Array) -> Ints:
+    """Return, for each row of vectors or codes, an earlier one with the same bytes, or else itself.
 
-    Only the first row with the same hash of its code is tried, so a few copies may be missed.
+    Only the first row with the same digest is tried, so a copy may, very rarely, be missed.
     """
-    words = codes.view(np.uint64)
-    hashes = words @ (hash64(np.arange(words.shape[1]), 0) | np.uint64(1))
-    order = np.argsort(hashes, kind="stable")
-    first = np.empty(len(order), np.int64)
-    first[order] = order[run_heads(hashes[order])]
+    first = first_equal(digests(stored))
     copies, bits = np.flatnonzero(first != np.arange(len(first))), stored.view(np.uint16)
     for start in range(0, len(copies), _ROWS_AT_ONCE):
         part = copies[start : start + _ROWS_AT_ONCE]

@@ -1,25 +1,107 @@
-"""The encode stage: every row's code, for exact comparisons without a search."""
+"""The encode stage: one pass over the vectors, which stores every row's code."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.engine import Executor, Task, stage
-from kinsplit.stages.neighbors.fit import Fit
-from kinsplit.stages.neighbors.search import CodeFiles
+from kinsplit.core.arrays import INDEX, Codes, Ints, Mask, flatten
+from kinsplit.engine import Executor, Ranges, Task, stage
+from kinsplit.kernel.signatures import identities
+from kinsplit.stages.cost_model import CostModel
+from kinsplit.stages.members import RowSource
+from kinsplit.stages.neighbors.fit import CellSample, Fit, expected_fit, read_quantizer
+from kinsplit.storage import scratch
 from kinsplit.tables.vectors import Vectors
 
-
-@stage("encode")
-def encode_vectors(executor: Executor, fit: Fit, vectors: Sequence[Vectors]) -> list[CodeFiles]:
-    """Encode every row. The results have codes and bad rows, but no identities or cells."""
-    return executor.each("encode", _encode, vectors, fit)
+#: For estimates: seconds to encode a value.
+ENCODING_S = 4.5e-9
 
 
-def _encode(task: Task, vectors: Vectors, fit: Fit) -> CodeFiles:
-    ranges, bad_rows = [], []
-    for start, stored in vectors.chunks(task.budget.records(np.dtype([vectors.field]))):
-        codes, usable = fit.quantizer().encode(stored)
-        ranges += fit.put_codes(task, codes)
-        bad_rows.append(start + np.flatnonzero(~usable))
-    return CodeFiles(ranges, task.put(np.concatenate(bad_rows)), [], [])
+class CodeFiles(NamedTuple):
+    """What is stored about one partition's vectors."""
+
+    #: A record with `Fit.field` for each row.
+    codes: Ranges
+    #: The rows whose vector is zero or not finite, as `INDEX`.
+    bad_rows: Ranges
+    #: The `IDENTITY` of each row's vector, if they were asked for.
+    identities: Ranges
+
+
+class Encoded(NamedTuple):
+    partitions: list[CodeFiles]
+    #: The points that `CellSample.of` has made.
+    sample: Ranges
+
+
+def with_codes(
+    sources: Sequence[RowSource], vectors: Sequence[Vectors], files: Sequence[CodeFiles]
+) -> list[RowSource]:
+    """Return the sources with their vectors, codes and bad rows, which searches and scans need."""
+    return [
+        replace(source, vectors=vectors[n], codes=files[n].codes, bad_rows=files[n].bad_rows)
+        for n, source in enumerate(sources)
+    ]
+
+
+def stored_codes(source: RowSource, fit: Fit, max_rows: int) -> Iterator[tuple[Ints, Codes, Mask]]:
+    """Yield a partition's rows in chunks, with their codes and which of them are usable."""
+    start, is_usable = 0, np.ones(source.stop - source.start, bool)
+    is_usable[scratch.load(source.bad_rows, INDEX)] = False
+    for batch in scratch.batches(source.codes, max_rows):
+        codes = scratch.load(batch, np.dtype([fit.field]))["code"]
+        yield start + np.arange(len(codes)), codes, is_usable[start : start + len(codes)]
+        start += len(codes)
+
+
+def _estimate(model: CostModel) -> None:
+    size = model.rows * expected_fit(model).code_length
+    files = -(-2 * size // model.partitions // model.budget.task_bytes)
+    step = model.on_partitions("encode/encode", files + 2, 2, model.corpus.dimensions * ENCODING_S)
+    step.reads_input(model.vector_bytes / model.span_bytes + model.shard_parts, model.vector_bytes)
+    model.lasting_bytes += size
+
+
+@stage("encode", _estimate)
+def encode_vectors(
+    executor: Executor,
+    quantizer_url: str,
+    sources: Sequence[RowSource],
+    vectors: Sequence[Vectors],
+    sample: CellSample | None,
+    with_identities: bool,
+) -> Encoded:
+    """Encode every row, and set aside the codes of the `sample` that the cells are trained on."""
+    terms = (quantizer_url, sample, with_identities)
+    jobs = [(*job, *terms) for job in zip(sources, vectors, strict=True)]
+    files, points = zip(*executor.map("encode", _encode, jobs), strict=True)
+    return Encoded([*files], flatten(points))
+
+
+def _encode(
+    task: Task,
+    source: RowSource,
+    vectors: Vectors,
+    quantizer_url: str,
+    sample: CellSample | None,
+    with_identities: bool,
+) -> tuple[CodeFiles, Ranges]:
+    quantizer, rows = read_quantizer(quantizer_url), source.stop - source.start
+    dtype, is_usable = np.dtype([("code", np.int8, (quantizer.length,))]), np.empty(rows, bool)
+    row_hashes = source.files.load()["row_hash"] if sample else np.empty(0, np.int64)
+    step, stored_ranges, hashed, points = task.budget.records(dtype, copies=2), [], [], []
+    for first in range(0, rows, step):
+        chunk = slice(first, min(rows, first + step))
+        codes, usable = np.empty(chunk.stop - first, dtype), is_usable[chunk]
+        for start, stored in vectors.stream(first, chunk.stop, task.budget.task_bytes):
+            part = slice(start - first, start - first + len(stored))
+            codes["code"][part], usable[part] = quantizer.encode(stored)
+            if with_identities:
+                hashed.append(identities(stored))
+        stored_ranges += task.put(codes)
+        if sample:
+            points += task.put(sample.of(row_hashes[chunk], codes["code"], usable))
+    identity_ranges = task.put(np.concatenate(hashed)) if hashed else []
+    return CodeFiles(stored_ranges, task.put(np.flatnonzero(~is_usable)), identity_ranges), points

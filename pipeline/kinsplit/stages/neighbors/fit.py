@@ -1,4 +1,8 @@
-"""The fit stage: train the quantizer and the IVF cells on a sample that is chosen by row hash."""
+"""Training the quantizer and the IVF cells, on samples that are chosen by row hash.
+
+The quantizer needs a few thousand vectors. The cells need far more rows, but only their codes,
+which the encode stage sets aside.
+"""
 
 import io
 import math
@@ -10,7 +14,7 @@ import numpy as np
 
 from kinsplit.config.job import Job
 from kinsplit.config.tuning import Tuning
-from kinsplit.core.arrays import Array, Codes, Records, flatten, records
+from kinsplit.core.arrays import Array, Codes, Ints, Mask, Records, flatten, records
 from kinsplit.engine import BUCKET, Bucket, Executor, Ranges, Shuffle, Task, stage
 from kinsplit.kernel import rounding
 from kinsplit.stages.cost_model import CostModel
@@ -77,9 +81,28 @@ class Fit(NamedTuple):
         is_exact = self.cells == 1
         return tiles.prefilter(self.quantizer(), threshold, self.search_sketch, is_exact=is_exact)
 
-    def put_codes(self, task: Task, codes: Codes) -> Ranges:
-        """Store (rows, code length) codes, as a record with `field` for each row."""
-        return task.put(codes.view([self.field])[:, 0])
+
+class CellSample(NamedTuple):
+    """The rows that the cells are trained on: those between two shares of the row hashes."""
+
+    low: float
+    high: float
+
+    def of(self, row_hashes: Ints, codes: Codes, is_usable: Mask) -> Records:
+        """Return a point for each of these rows that is usable and in the sample."""
+        is_inside = (row_hashes >= self.low * 2.0**63) & (row_hashes < self.high * 2.0**63)
+        rows = np.flatnonzero(is_inside & is_usable)
+        points = records(_POINT, row_hash=row_hashes[rows])
+        points["code"][:, : codes.shape[1]] = codes[rows, : ivf.DIMENSIONS]
+        return points
+
+
+class TrainedQuantizer(NamedTuple):
+    url: str
+    #: The vectors of the sample's first part.
+    first: Ranges
+    #: None if there is only one cell.
+    cell_sample: CellSample | None
 
 
 def _write(url: str, **arrays: Any) -> str:
@@ -140,7 +163,7 @@ def sample_rows(rows: int, dimensions: int, tuning: Tuning) -> tuple[int, int]:
 
 
 class _Plan(NamedTuple):
-    """What the fit's tasks share. The sample is the rows in the lowest `share` of row hashes."""
+    """What the tasks share. The sample is the rows in the lowest `share` of row hashes."""
 
     dtype: np.dtype[Any]
     share: float
@@ -167,66 +190,86 @@ def routing_seconds(cells: int, tuning: Tuning) -> float:
     return (parents + _PROBED_PARENTS * cells / parents) * _CENTROID_S
 
 
-def _estimate(model: CostModel) -> None:
-    cells, dimensions = cell_count(model.rows, model.tuning), model.corpus.dimensions
-    parents = _parent_count(cells, model.tuning)
-    part, sampled = sample_rows(model.rows, dimensions, model.tuning)
-    model.lasting_bytes += model.vector_bytes * sampled // model.rows
-    model.reads_vectors(model.on_partitions("fit/sample", 1, 1, 0.05e-6), sampled)
+def _plan(job: Job, rows: int, vectors: Vectors, tuning: Tuning) -> _Plan:
+    count = cell_count(rows, tuning)
+    part_rows, all_rows = sample_rows(rows, vectors.dimensions, tuning)
+    dtype = np.dtype([("row_hash", np.int64), vectors.field])
+    assert job.threshold is not None
+    terms = (count, _parent_count(count, tuning), job.threshold, job.search_recall)
+    return _Plan(dtype, all_rows / rows, part_rows / rows, *terms)
+
+
+def _estimate_quantizer(model: CostModel) -> None:
+    dimensions = model.corpus.dimensions
+    part, _ = sample_rows(model.rows, dimensions, model.tuning)
+    model.lasting_bytes += model.vector_bytes * 2 * part // model.rows
+    model.reads_vectors(model.on_partitions("fit/sample", 1, 1, 0.05e-6), 2 * part)
     model.add("fit/quantizer", 1, 1, 3, part * dimensions * min(part, dimensions) * _DECOMPOSING_S)
+
+
+def _estimate_cells(model: CostModel) -> None:
+    cells = cell_count(model.rows, model.tuning)
+    parents = _parent_count(cells, model.tuning)
+    _, sampled = sample_rows(model.rows, model.corpus.dimensions, model.tuning)
     model.add("fit/cells", parents + 2, 1, 3, 1 + 10 * sampled * cells / parents * _CENTROID_S)
 
 
-# Codes belong to one fit, which another processor might not repeat to the last bit.
-@stage("fit", _estimate, settings=["threshold", "search_recall"], is_repeatable=False)
-def fit_index(
+_SETTINGS = ["threshold", "search_recall"]
+
+
+# Codes belong to one quantizer, which another processor might not repeat to the last bit.
+@stage("fit", _estimate_quantizer, settings=_SETTINGS, is_repeatable=False)
+def train_quantizer(
     executor: Executor,
     job: Job,
     sources: Sequence[RowSource],
     vectors: Sequence[Vectors],
     tuning: Tuning,
-) -> Fit:
-    """Fit the quantizer and the IVF cells, and choose how far to probe for the job's recall."""
-    rows = sources[-1].stop
-    count = cell_count(rows, tuning)
-    parents = _parent_count(count, tuning)
-    part_rows, all_rows = sample_rows(rows, vectors[0].dimensions, tuning)
-    dtype = np.dtype([("row_hash", np.int64), vectors[0].field])
-    assert job.threshold is not None
-    shares = all_rows / rows, part_rows / rows
-    plan = _Plan(dtype, *shares, count, parents, job.threshold, job.search_recall)
+) -> TrainedQuantizer:
+    """Fit the quantizer, and the parents of the IVF cells."""
+    plan = _plan(job, sources[-1].stop, vectors[0], tuning)
     jobs = [(source.files, part, plan) for source, part in zip(sources, vectors, strict=True)]
-    first, second, rest = map(flatten, zip(*executor.map("sample", _draw, jobs), strict=True))
+    first, second = map(flatten, zip(*executor.map("sample", _draw, jobs), strict=True))
     url = executor.one("quantizer", _fit_quantizer, first, second, plan)
-    children = []
-    if count > 1:
-        points, budget = scratch.count(rest), executor.budget
-        batches = scratch.batches(rest, -(-points // budget.parts(points * dtype.itemsize)))
-        by_parent = Shuffle(_POINT, parents, budget.fan_out)
-        buckets = by_parent.map(executor, "encode", _encode, [(b, plan, url) for b in batches])
-        children = executor.each("cells", _fit_cells, buckets, count / max(1, points))
-    return executor.one("choose", _choose, first, plan, url, children, tuning)
+    sample = CellSample(plan.part_share, plan.share) if plan.cells > 1 else None
+    return TrainedQuantizer(url, first, sample)
 
 
-def _draw(
-    task: Task, files: RowFiles, vectors: Vectors, plan: _Plan
-) -> tuple[Ranges, Ranges, Ranges]:
-    """Store a partition's sample. Returns the first part, the second, and all but the first."""
-    row_hashes = files.load()["row_hash"]
-    rows = np.flatnonzero(row_hashes < plan.share * 2.0**63)
-    first, second, rest = [], [], []
-    step, part_limit = task.budget.records(plan.dtype), plan.part_share * 2.0**63
+@stage("fit", _estimate_cells, settings=_SETTINGS, is_repeatable=False)
+def train_cells(
+    executor: Executor,
+    job: Job,
+    vectors: Sequence[Vectors],
+    quantizer: TrainedQuantizer,
+    points: Ranges,
+    tuning: Tuning,
+) -> Fit:
+    """Fit the IVF cells on the sample's `points`, and choose how far to probe for the recall."""
+    plan, children = _plan(job, sum(part.rows for part in vectors), vectors[0], tuning), []
+    if count := scratch.count(points):
+        budget = executor.budget
+        batches = scratch.batches(points, -(-count // budget.parts(count * _POINT.itemsize)))
+        by_parent = Shuffle(_POINT, plan.parents, budget.fan_out)
+        buckets = by_parent.map(executor, "parents", _place, [(b, quantizer.url) for b in batches])
+        children = executor.each("cells", _fit_cells, buckets, plan.cells / count)
+    return executor.one("choose", _choose, quantizer.first, plan, quantizer.url, children, tuning)
+
+
+def _draw(task: Task, files: RowFiles, vectors: Vectors, plan: _Plan) -> tuple[Ranges, Ranges]:
+    """Store a partition's vectors of the sample's first part, and of its second."""
+    row_hashes, part_limit = files.load()["row_hash"], plan.part_share * 2.0**63
+    rows = np.flatnonzero(row_hashes < 2 * part_limit)
+    first, second, step = [], [], task.budget.records(plan.dtype)
     for start in range(0, len(rows), step):
         stored = vectors.take(part := rows[start : start + step])
         drawn = records(plan.dtype, row_hash=row_hashes[part], vector=stored)
         drawn = drawn[rounding.usable(stored)]
         drawn = drawn[np.argsort(drawn["row_hash"])]
-        cut, end = (int(np.sum(drawn["row_hash"] < n * part_limit)) for n in (1, 2))
+        cut = int(np.sum(drawn["row_hash"] < part_limit))
         for record_range in task.put(drawn):
             first.append(record_range._replace(stop=cut))
-            second.append(record_range._replace(start=cut, stop=end))
-            rest.append(record_range._replace(start=cut))
-    return first, second, rest
+            second.append(record_range._replace(start=cut))
+    return first, second
 
 
 def _in_hash_order(ranges: Ranges, dtype: np.dtype[Any]) -> Records:
@@ -249,11 +292,10 @@ def _fit_quantizer(task: Task, first: Ranges, second: Ranges, plan: _Plan) -> st
     return _write(task.url("npz"), parents=parents, basis=quantizer.basis, **scale)
 
 
-def _encode(ranges: Ranges, plan: _Plan, quantizer_url: str) -> Records:
-    drawn, (quantizer, parents) = scratch.load(ranges, plan.dtype), _read_quantizer(quantizer_url)
-    codes = quantizer.encode(drawn["vector"])[0]
-    points = records(_POINT, row_hash=drawn["row_hash"], bucket=ivf.nearest(codes, parents))
-    points["code"][:, : quantizer.length] = codes[:, : ivf.DIMENSIONS]
+def _place(ranges: Ranges, quantizer_url: str) -> Records:
+    """Load points, with the nearest parent of each as its bucket."""
+    points, (_, parents) = scratch.load(ranges, _POINT), _read_quantizer(quantizer_url)
+    points["bucket"] = ivf.nearest(np.ascontiguousarray(points["code"]), parents)
     return points
 
 

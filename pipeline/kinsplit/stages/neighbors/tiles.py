@@ -57,8 +57,8 @@ class Side:
 
     codes: Codes
     rows: Ints
-    #: Returns the matrix that `rows` index. It is not called while the codes reject everything.
-    stored: Callable[[], Array]
+    #: Returns the matrix that `rows` index, in which at least the rows that it is given are filled.
+    stored: Callable[[Ints], Array]
     _panels: dict[int, Panels] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -75,7 +75,7 @@ class Side:
 
     @cached_property
     def units(self) -> Singles:
-        return rounding.integer_units(self.stored()[self.rows])[0]
+        return rounding.integer_units(self.stored(self.rows)[self.rows])[0]
 
 
 class Batch(NamedTuple):
@@ -102,7 +102,7 @@ def pairs(left: Side, right: Side, prefilter: Prefilter, sets: Ints = NO_SETS) -
     def verify(a: Ints, b: Ints, done: int) -> Batch:
         a, b, similarity = left.rows[a], right.rows[b], np.empty(0)
         if len(a):
-            similarity = exact.cosines(left.stored(), a, right.stored(), b, threshold, sets)
+            similarity = exact.cosines(left.stored(a), a, right.stored(b), b, threshold, sets)
         hits = np.flatnonzero(similarity >= threshold - TOLERANCE)
         return Batch(a[hits], b[hits], similarity[hits], int(np.isnan(similarity).sum()), done)
 

@@ -1,11 +1,10 @@
 """The exact scan: every pair between some query vectors and the rows of the corpus.
 
 The queries are cut into batches, and each batch meets each partition in one task. Stored codes rule
-out most rows, and a chunk's vectors are read only if its codes leave a candidate.
+out most rows, and only the vectors of the others are read.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from kinsplit.core.arrays import Array, Floats, Ints, Mask, Records, records
 from kinsplit.core.errors import BrokenPromiseError
 from kinsplit.engine import Bucket, Budget, Executor, Ranges, Task
+from kinsplit.engine.executor import MIN_TASKS
 from kinsplit.stages.components import forest
 from kinsplit.stages.components.merge import CROSSING
 from kinsplit.stages.cost_model import READ_BYTE, CostModel
@@ -27,8 +27,11 @@ T = TypeVar("T")
 Source = TypeVar("Source", bound=RowSource)
 Args = TypeVarTuple("Args")
 
-#: For estimates: seconds to compare unrelated rows, and the queries at which all chunks are read.
-_COMPARISON_S, _SATURATING_QUERIES = 0.2e-9, 2000
+#: A task that has fewer comparisons than this is not worth cutting.
+_MIN_COMPARISONS = 2**29
+_CHUNK_BYTES = 4 * SPAN_BYTES
+#: For estimates: seconds to compare unrelated rows, and the rows that codes leave for each query.
+_COMPARISON_S, _CANDIDATES = 0.2e-9, 20
 
 
 class Pairs(NamedTuple):
@@ -79,10 +82,10 @@ class Scan(NamedTuple):
             written += task.put(records(self.query, position=source.start + rows[part], **fields))
         return written
 
-    def batch_rows(self, budget: Budget, count: int, partitions: int) -> int:
-        """How many of `count` queries one task compares with its partition."""
-        # A small corpus has too few partitions to keep the threads busy.
-        min_batches = budget.threads // min(budget.threads, partitions)
+    def batch_rows(self, budget: Budget, count: int, rows: int, partitions: int) -> int:
+        """How many of `count` queries one task compares with its part of so many `rows`."""
+        # A small corpus has too few partitions to keep many threads busy.
+        min_batches = max(1, min(MIN_TASKS // 2, count * rows // _MIN_COMPARISONS) // partitions)
         max_rows = budget.task_bytes // (self.query.itemsize + 4 * self.query["vector"].shape[0])
         return max(1, min(max_rows, -(-count // min_batches)))
 
@@ -108,7 +111,8 @@ class Scan(NamedTuple):
         Returns each partition's results, in the order of the batches. `prefix` goes before the
         steps' names, so that one stage can scan twice.
         """
-        rows = self.batch_rows(executor.budget, scratch.count(queries), len(sources))
+        count = scratch.count(queries)
+        rows = self.batch_rows(executor.budget, count, sources[-1].stop, len(sources))
         batches = self.gather(executor, f"{prefix}gather", queries, rows)
         jobs = [(source, batch, self, *args) for batch in batches for source in sources]
         results = executor.map(f"{prefix}compare", visit, jobs)
@@ -120,15 +124,11 @@ class Scan(NamedTuple):
         source: RowSource,
         queries: Records,
         skipped: Mask,
-        expected: Ints | None = None,
     ) -> Iterator[Pairs]:
-        """Yield every pair of a query with the partition's rows that are not `skipped`.
-
-        `expected` are rows that are sure to pair. Their vectors are fetched along with the codes.
-        """
+        """Yield every pair of a query with the partition's rows that are not `skipped`."""
         prefilter = tiles.prefilter(self.fit.quantizer(), self.threshold, self.fit.seal_sketch)
-        right = Side(queries["code"].copy(), np.arange(len(queries)), lambda: queries["vector"])
-        for start, left in _chunks(task, source, self.fit, skipped, expected):
+        right = Side(queries["code"].copy(), np.arange(len(queries)), lambda _: queries["vector"])
+        for start, left in _chunks(task, source, self.fit, skipped):
             for found in tiles.pairs(left, right, prefilter):
                 if len(found.a):
                     yield Pairs(start + found.a, found.b, found.similarity)
@@ -141,17 +141,17 @@ OF_GROUP = ("of", GROUP)
 def estimate(model: CostModel, name: str, queries: int) -> None:
     """Add the steps of a scan with so many queries to the model, under the stage's `name`."""
     scan, partitions = Scan.of(expected_fit(model), 1, model.vectors, OF_GROUP), model.partitions
-    rows = scan.batch_rows(model.budget, queries, partitions)
+    rows = scan.batch_rows(model.budget, queries, model.rows, partitions)
     batches, load = -(-queries // rows), rows * scan.query.itemsize
     model.reads_vectors(model.on_partitions(f"{name}/select", 2, 6, 0.1e-6), queries)
     model.add(f"{name}/gather", batches, 1, partitions / batches, 0, load)
     model.lasting_bytes += 2 * queries * scan.query.itemsize
     seconds = model.comparing(model.rows * queries, _COMPARISON_S)
     seconds += model.rows * batches * scan.fit.code_length * READ_BYTE
-    chunks = model.vector_bytes / partitions / model.span_bytes
+    chunks = model.vector_bytes / partitions / min(_CHUNK_BYTES, model.budget.task_bytes / 2)
     compare = model.add(f"{name}/compare", batches * partitions, 0, 5 + chunks, seconds, load)
-    share = batches * min(1, queries / _SATURATING_QUERIES)
-    compare.reads_input(share * partitions * chunks, share * model.vector_bytes)
+    model.reads_vectors(compare, min(model.rows, rows * _CANDIDATES))
+    compare.reads_input(batches * compare.input_reads, batches * compare.input_bytes)
 
 
 def check_met(met_itself: int, queries: int) -> None:
@@ -167,23 +167,30 @@ def _gather(task: Task, batch: Bucket) -> Ranges:
     return task.put(batch.load())
 
 
-def _chunks(
-    task: Task, source: RowSource, fit: Fit, skipped: Mask, expected: Ints | None
-) -> Iterator[tuple[int, Side]]:
+def _on_demand(vectors: Vectors, start: int, count: int) -> Callable[[Ints], Array]:
+    """Return `Side.stored` for so many rows from `start` on. It reads each row at most once."""
+    stored, is_read = np.empty((count, vectors.dimensions), vectors.dtype), np.zeros(count, bool)
+
+    def filled(rows: Ints) -> Array:
+        if len(missing := np.unique(rows[~is_read[rows]])):
+            stored[missing], is_read[missing] = vectors.take(start + missing), True
+        return stored
+
+    return filled
+
+
+def _chunks(task: Task, source: RowSource, fit: Fit, skipped: Mask) -> Iterator[tuple[int, Side]]:
     """For each chunk of the partition: its first row, and its rows that are not skipped."""
     vectors = source.vectors
     if not vectors or scratch.count(source.codes) != len(skipped):
         raise BrokenPromiseError("The seal cannot check some rows: their codes are missing.")
-    step = max(1, min(SPAN_BYTES, task.budget.task_bytes) // np.dtype([vectors.field]).itemsize)
+    size = min(_CHUNK_BYTES, task.budget.task_bytes // 2)
+    step = max(1, size // np.dtype([vectors.field]).itemsize)
 
     def load(chunk: tuple[int, Ranges]) -> tuple[int, Side]:
-        start, stop = chunk[0], chunk[0] + scratch.count(chunk[1])
-        stored = cache(partial(vectors.read, start, stop))
-        reads: list[Callable[[], Array]] = [partial(scratch.load, chunk[1], np.dtype([fit.field]))]
-        if expected is not None and np.any((start <= expected) & (expected < stop)):
-            reads.append(stored)
-        codes, rows = store.together(task.prefix, *reads)[0], np.flatnonzero(~skipped[start:stop])
-        return start, Side(codes["code"].take(rows, axis=0), rows, stored)
+        start, codes = chunk[0], scratch.load(chunk[1], np.dtype([fit.field]))["code"]
+        rows = np.flatnonzero(~skipped[start : start + len(codes)])
+        return start, Side(codes.take(rows, axis=0), rows, _on_demand(vectors, start, len(codes)))
 
     chunks = zip(range(0, len(skipped), step), scratch.batches(source.codes, step), strict=True)
     return store.ahead(task.prefix, load, (c for c in chunks if not skipped[c[0] :][:step].all()))

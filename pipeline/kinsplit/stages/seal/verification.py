@@ -139,7 +139,7 @@ def _compare(
     query_rows, groups = queries["position"] - source.start, queries["of"]
     # An earlier run has compared proved rows with all that are not fresh, themselves too.
     skipped = members.bad | ~members.bounds["fresh"] if is_proved else members.bad
-    for pairs in scan.pairs(task, source, queries, skipped, None if is_proved else query_rows):
+    for pairs in scan.pairs(task, source, queries, skipped):
         rows, index = pairs.rows, pairs.queries
         # Pairs between pieces join nothing: see `giant_neighbors`.
         is_cut = members.group_cut[rows] * groups["group_cut"][index] > 0
