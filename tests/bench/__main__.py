@@ -192,6 +192,11 @@ def show(chosen, runs):
             f"{run.scratch_bytes / 1e9:.1f}",
             f"{run.report.recall.value:.4f}" if run.report.recall else "",
         )
+    table("over the vectors' size", "read", "written", "peak scratch")
+    for name, run in middle.items():
+        if size := 2 * run.report.inputs.rows * chosen[name].shape.dimensions:
+            moved = (run.read_bytes, run.written_bytes, run.scratch_bytes)
+            row(name, *(f"{count / size:.2f}" for count in moved))
     stages = list({stage: None for run in middle.values() for stage in run.report.timings})
     table("share of the time", *stages)
     for name, run in middle.items():

@@ -22,6 +22,9 @@ class Run(NamedTuple):
     client_bytes: int
     worker_bytes: int
     scratch_bytes: int
+    #: What the workers asked the system to read and to write. Only Linux counts these.
+    read_bytes: int
+    written_bytes: int
     report: Report | None
 
 
@@ -47,12 +50,12 @@ def watch(output, *arguments):
     shutil.rmtree(output, ignore_errors=True)
     log = output.with_suffix(".log")
     command = [sys.executable, "-m", "kinsplit", *map(str, arguments)]
-    cpu, memory, scratch, polls = {}, {}, 0, 0
+    cpu, memory, reads, writes, scratch, polls = {}, {}, {}, {}, 0, 0
     started = time.perf_counter()
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as client:
         watched = psutil.Process(client.pid)
         while True:
-            with suppress(psutil.NoSuchProcess):
+            with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
                 # Listing the children reads every process of the machine.
                 if not polls % _POLLS_PER_SCRATCH:
                     family = [watched, *watched.children(recursive=True)]
@@ -60,6 +63,10 @@ def watch(output, *arguments):
                 for process in family:
                     cpu[process.pid] = sum(process.cpu_times()[:2])
                     memory[process.pid] = max(memory.get(process.pid, 0), process.memory_info().rss)
+                    if psutil.LINUX and process is not watched:
+                        counts = process.io_counters()
+                        reads[process.pid] = counts.read_chars
+                        writes[process.pid] = counts.write_chars
             polls += 1
             with suppress(subprocess.TimeoutExpired):
                 client.wait(_POLL_S)
@@ -68,6 +75,5 @@ def watch(output, *arguments):
     if client.returncode:
         raise RuntimeError(log.read_text())
     driver_memory = memory.pop(client.pid)
-    return Run(
-        seconds, sum(cpu.values()), driver_memory, max(memory.values(), default=0), scratch, None
-    )
+    peaks = (driver_memory, max(memory.values(), default=0), scratch)
+    return Run(seconds, sum(cpu.values()), *peaks, sum(reads.values()), sum(writes.values()), None)

@@ -55,13 +55,14 @@ def test_a_bucket_gives_the_same_split_within_a_count_of_requests(
     assert_undisturbed()
     requests, size = list(proxy.requests), stored_bytes(corpus.folder)
     from_input = [r for r in requests if r.path.startswith(f"/{bucket}/in/")]
-    # These shards are so small that the check of their pairing reads them whole.
-    assert sum(r.received_bytes for r in from_input) < 1.1 * plan.read_bytes < 6 * size
+    # These shards are so small that any few rows cost a whole pass. The plan has two seal rounds.
+    assert sum(r.received_bytes for r in from_input) < 6 * size < plan.read_bytes < 8 * size
     # The page is no scratch, and does not grow with the corpus. It is staged, and then placed.
     page = 2 * (output / "report.html").stat().st_size
-    assert sum(r.sent_bytes for r in requests) - page < 1.25 * plan.scratch_bytes
-    assert sum(r.received_bytes for r in requests) < 22 * size
-    assert plan.requests < len(requests) < 780
+    # The scratch is a peak, and the search's two shuffles are never there together.
+    assert sum(r.sent_bytes for r in requests) - page < 1.7 * plan.scratch_bytes
+    assert sum(r.received_bytes for r in requests) < 20 * size
+    assert plan.requests < len(requests) < 890
     assert {r.method for r in from_input} == {"GET", "HEAD"}
 
     proxy.requests.clear()
@@ -131,14 +132,18 @@ def test_an_object_replaced_during_the_run_is_found(run, s3, bucket, steps, stag
     assert s3.fs.ls(bucket) == [f"{bucket}/in"]
 
 
+@pytest.mark.parametrize(
+    ("reader", "next_step"),
+    [(("encode", "encode"), ("fit", "choose")), (("search", "fetch"), ("search", "verify"))],
+)
 def test_what_was_read_from_a_replacement_is_not_kept_when_the_shard_comes_back(
-    run, s3, bucket, steps, proxy, assert_undisturbed
+    run, s3, bucket, steps, assert_undisturbed, reader, next_step
 ):
     path = f"{bucket}/in/embeddings/part-0.npy"
     original = s3.fs.cat(path)
     replacement = original[:128] + original[128:320] * ((len(original) - 128) // 192)
-    steps.actions["search", None] = lambda: s3.fs.pipe(path, replacement)
-    steps.actions["search", "compare"] = lambda: s3.fs.pipe(path, original)
+    steps.actions[reader] = lambda: s3.fs.pipe(path, replacement)
+    steps.actions[next_step] = lambda: s3.fs.pipe(path, original)
     with pytest.raises(InputError, match=r"part-0.npy changed during the run"):
         run(keep_work=True)
     steps.actions.clear()

@@ -4,6 +4,7 @@ Every sum is of integers, so the results are the same on every processor.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from kinsplit.kernel.target import compiled
 UNIT = 4096
 _NORM_STEPS = 2**20
 _FINE = 16
-_VALUES_AT_ONCE = 2**17
+_VALUES_AT_ONCE, _MIN_ROWS_AT_ONCE = 2**17, 64
 
 
 def unit_error(dimensions: int) -> float:
@@ -27,9 +28,15 @@ def unit_error(dimensions: int) -> float:
 
 def usable(stored: Array) -> Mask:
     """The rows that are finite and not zero."""
-    step = max(1, _VALUES_AT_ONCE // stored.shape[1])
-    parts = [stored[start : start + step] for start in range(0, max(1, len(stored)), step)]
-    return np.concatenate([integer_units(part)[1] for part in parts])
+    return np.concatenate([np.empty(0, bool), *(mask for _, _, mask in unit_slices(stored))])
+
+
+def unit_slices(stored: Array) -> Iterator[tuple[slice, Singles, Mask]]:
+    """Yield slices of the rows that stay in the processor's cache, with their `integer_units`."""
+    step = max(_MIN_ROWS_AT_ONCE, _VALUES_AT_ONCE // stored.shape[1])
+    for start in range(0, len(stored), step):
+        rows = slice(start, min(len(stored), start + step))
+        yield rows, *integer_units(stored[rows])
 
 
 def integer_units(stored: Array) -> tuple[Singles, Mask]:

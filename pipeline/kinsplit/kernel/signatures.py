@@ -5,9 +5,11 @@ images. A *signature* is a unit vector's products with eight fixed directions, i
 modulo 256. Outputs store these, so the directions never change.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
-from kinsplit.core.arrays import Array, Mask, hash64
+from kinsplit.core.arrays import Array, Mask, Singles, hash64
 from kinsplit.kernel import rounding
 from kinsplit.kernel.vector_digests import DIGEST, digests
 
@@ -21,21 +23,24 @@ _STEP = 177
 #: Vectors with a cosine of 0.99999 pass, and most at 0.9999. At 0.999 one in a hundred does, and
 #: at 0.96 one in a billion.
 _MAX_STEPS_APART = 3
-_VALUES_AT_ONCE = 2**17
+
+
+@lru_cache(maxsize=1)
+def _weights(dimensions: int) -> Singles:
+    hashes = hash64(np.arange(dimensions * SIGNATURE.itemsize), 0).reshape(dimensions, -1)
+    return (hashes % np.uint64(2 * _MAX_WEIGHT + 1)).astype(np.float32) - _MAX_WEIGHT
+
+
+def of_units(units: Singles) -> Array:
+    """One `SIGNATURE` for each row of `rounding.integer_units`, the same on every processor."""
+    sums = (units @ _weights(units.shape[1])).astype(np.int32)
+    return (sums // _STEP).astype(np.uint8).view(SIGNATURE)[:, 0]
 
 
 def signatures(stored: Array) -> Array:
-    """One `SIGNATURE` for each row, the same on every processor."""
-    rows, dimensions = stored.shape
-    hashes = hash64(np.arange(dimensions * SIGNATURE.itemsize), 0).reshape(dimensions, -1)
-    weights = (hashes % np.uint64(2 * _MAX_WEIGHT + 1)).astype(np.float32) - _MAX_WEIGHT
-    sums = np.empty((rows, SIGNATURE.itemsize), np.int32)
-    step = max(1, _VALUES_AT_ONCE // dimensions)
-    for start in range(0, rows, step):
-        sums[start : start + step] = (
-            rounding.integer_units(stored[start : start + step])[0] @ weights
-        )
-    return (sums // _STEP).astype(np.uint8).view(SIGNATURE)[:, 0]
+    """One `SIGNATURE` for each stored vector."""
+    parts = (of_units(units) for _, units, _ in rounding.unit_slices(stored))
+    return np.concatenate([np.empty(0, SIGNATURE), *parts])
 
 
 def are_alike(first: Array, second: Array) -> Mask:

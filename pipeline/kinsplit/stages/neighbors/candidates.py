@@ -49,7 +49,7 @@ def _estimate(model: CostModel) -> None:
     model.search_comparisons = int(entries**2 / (2 * fit.cells) * (_SKEW if fit.cells > 1 else 1))
     routing = rows * (fit.code_length * READ_BYTE + routing_seconds(fit.cells, model.tuning))
     comparing = model.comparing(model.search_comparisons, _COMPARISON_S) + entries * RECORD
-    to = CellShuffle.of(model.budget, fit, fit.field, rows, fit.cells_per_row)
+    to = CellShuffle.of(model.budget, fit, rows, fit.cells_per_row)
     to.estimate(model, ("candidates/route", "candidates/compare"), rows, (routing, comparing))
     marks = Shuffle(_MARK, model.partitions, model.budget.fan_out)
     count = rows * USUAL_SHARE * USUAL_CELLS
@@ -69,7 +69,7 @@ def find_candidates(
     The sources must have their codes. `only` has each partition's rows to search among.
     """
     rows = sources[-1].stop if only is None else sum(map(scratch.count, only))
-    to = CellShuffle.of(executor.budget, fit, fit.field, rows, fit.cells_per_row)
+    to = CellShuffle.of(executor.budget, fit, rows, fit.cells_per_row)
     back = Shuffle.by_position(executor.budget, _MARK, sources)
     chosen = dict(enumerate(only or ()))
     routes = [(source, chosen.get(n), fit, to, back) for n, source in enumerate(sources)]

@@ -1,4 +1,4 @@
-"""Bringing together the rows of each IVF cell, with their codes or with their vectors."""
+"""Bringing together the rows of each IVF cell, with their codes and perhaps their vectors."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -32,9 +32,10 @@ class CellShuffle(NamedTuple):
     copies: float
 
     @staticmethod
-    def of(budget: Budget, fit: Fit, field: Any, rows: float, per_row: float) -> "CellShuffle":
-        """Plan for so many rows, each with the dtype `field`, and in `per_row` cells on average."""
-        dtype = np.dtype([field, ("position", np.int64), cells_field(fit), BUCKET], align=True)
+    def of(budget: Budget, fit: Fit, rows: float, per_row: float, *more: Any) -> "CellShuffle":
+        """Plan for so many rows, in `per_row` cells on average. `more` are further dtype fields."""
+        fields = [*more, fit.field, ("position", np.int64), cells_field(fit), BUCKET]
+        dtype = np.dtype(fields, align=True)
         # Similar cells are neighbours, so at least half of a row's further cells need no copy.
         copies = (1 + per_row) / 2
         each = max(1, fit.cells // budget.parts(int(rows * copies) * dtype.itemsize))

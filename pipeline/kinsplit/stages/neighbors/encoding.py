@@ -8,7 +8,9 @@ import numpy as np
 
 from kinsplit.core.arrays import INDEX, Codes, Ints, Mask, flatten
 from kinsplit.engine import Executor, Ranges, Task, stage
-from kinsplit.kernel.signatures import identities
+from kinsplit.kernel import rounding, signatures
+from kinsplit.kernel.signatures import IDENTITY
+from kinsplit.kernel.vector_digests import digests
 from kinsplit.stages.cost_model import CostModel
 from kinsplit.stages.members import RowSource
 from kinsplit.stages.neighbors.fit import CellSample, Fit, expected_fit, read_quantizer
@@ -88,20 +90,22 @@ def _encode(
     sample: CellSample | None,
     with_identities: bool,
 ) -> tuple[CodeFiles, Ranges]:
-    quantizer, rows = read_quantizer(quantizer_url), source.stop - source.start
-    dtype, is_usable = np.dtype([("code", np.int8, (quantizer.length,))]), np.empty(rows, bool)
+    quantizer, rows = read_quantizer(quantizer_url), vectors.rows
+    dtype, encode = np.dtype([("code", np.int8, (quantizer.length,))]), quantizer.encoder()
+    is_usable, hashed = np.empty(rows, bool), np.empty(rows if with_identities else 0, IDENTITY)
     row_hashes = source.files.load()["row_hash"] if sample else np.empty(0, np.int64)
-    step, stored_ranges, hashed, points = task.budget.records(dtype, copies=2), [], [], []
+    step, files, points = task.budget.records(dtype, copies=2), [], []
     for first in range(0, rows, step):
         chunk = slice(first, min(rows, first + step))
-        codes, usable = np.empty(chunk.stop - first, dtype), is_usable[chunk]
+        codes = np.empty(chunk.stop - first, dtype)
         for start, stored in vectors.stream(first, chunk.stop, task.budget.task_bytes):
-            part = slice(start - first, start - first + len(stored))
-            codes["code"][part], usable[part] = quantizer.encode(stored)
-            if with_identities:
-                hashed.append(identities(stored))
-        stored_ranges += task.put(codes)
+            for part, units, usable in rounding.unit_slices(stored):
+                codes["code"][start - first :][part] = encode(units)
+                is_usable[start:][part] = usable
+                if with_identities:
+                    hashed["digest"][start:][part] = digests(stored[part])
+                    hashed["signature"][start:][part] = signatures.of_units(units)
+        files += task.put(codes)
         if sample:
-            points += task.put(sample.of(row_hashes[chunk], codes["code"], usable))
-    identity_ranges = task.put(np.concatenate(hashed)) if hashed else []
-    return CodeFiles(stored_ranges, task.put(np.flatnonzero(~is_usable)), identity_ranges), points
+            points += task.put(sample.of(row_hashes[chunk], codes["code"], is_usable[chunk]))
+    return CodeFiles(files, task.put(np.flatnonzero(~is_usable)), task.put(hashed)), points

@@ -7,6 +7,7 @@ coordinates, which are called a *sketch*.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,6 @@ _COLUMN = 2048
 #: This share of the sample fits the codes' ball. The rest is drawn in, and prunes less well.
 _INSIDE = 0.9
 _MIN_SPREAD = 0.02
-_SLICE_VALUES = 2**17
 LENGTHS = (128, 256, 512, 1024)
 
 
@@ -45,12 +45,15 @@ class Quantizer(NamedTuple):
         A usable vector is finite and not zero.
         """
         codes, usable = np.empty((len(stored), self.length), np.int8), np.empty(len(stored), bool)
-        step, project = max(64, _SLICE_VALUES // stored.shape[1]), projection.onto(self.basis)
-        for start in range(0, len(stored), step):
-            rows = slice(start, start + step)
-            units, usable[rows] = rounding.integer_units(stored[rows])
-            codes[rows] = rounding.to_codes(project(units), self.centre, self.gain)
+        encode = self.encoder()
+        for rows, units, is_usable in rounding.unit_slices(stored):
+            codes[rows], usable[rows] = encode(units), is_usable
         return codes, usable
+
+    def encoder(self) -> Callable[[Singles], Codes]:
+        """Return the function from `rounding.integer_units` to codes."""
+        project = projection.onto(self.basis)
+        return lambda units: rounding.to_codes(project(units), self.centre, self.gain)
 
     def limit(self, threshold: float, used: int) -> int:
         """Return the maximum squared distance of a pair's codes in their first `used` bytes."""

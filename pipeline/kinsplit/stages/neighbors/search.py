@@ -37,8 +37,8 @@ class Index(NamedTuple):
 
 def _estimate(model: CostModel) -> None:
     rows, per_row = model.rows * candidates.USUAL_SHARE, candidates.USUAL_CELLS
-    to = CellShuffle.of(model.budget, expected_fit(model), model.vectors.field, rows, per_row)
-    seconds = (rows * RECORD, rows * to.copies * (model.corpus.dimensions * ENCODING_S + RECORD))
+    to = CellShuffle.of(model.budget, expected_fit(model), rows, per_row, model.vectors.field)
+    seconds = (rows * model.corpus.dimensions * ENCODING_S, rows * per_row * 2 * RECORD)
     first = to.estimate(model, ("search/fetch", "search/verify"), rows, seconds)
     model.reads_vectors(model.steps[first], int(rows))
 
@@ -55,8 +55,9 @@ def link_candidates(
     if not (rows := sum(map(scratch.count, found.rows))):
         return []
     assert sources[0].vectors
-    field = sources[0].vectors.field
-    to = CellShuffle.of(executor.budget, fit, field, rows, found.listed_cells / rows)
+    to = CellShuffle.of(
+        executor.budget, fit, rows, found.listed_cells / rows, sources[0].vectors.field
+    )
     fetches = [(*job, fit, to) for job in zip(sources, found.rows, strict=True) if job[1]]
     sent, copies = zip(*executor.map("fetch", _fetch, fetches), strict=True)
     jobs = ((load, to, fit, threshold) for load in to.loads(executor, "vectors", sent))
@@ -80,15 +81,16 @@ def _fetch(
         copies = np.flatnonzero(first != np.arange(len(first)))
         links.append(forest.pair_links(positions[first[copies]], positions[copies], 1.0))
         cells[copies] = NO_CELL
-        sent += to.send(task, cells, vector=stored, position=positions)
+        # The stored codes of scattered rows would cost a pass over all of them.
+        codes = fit.quantizer().encode(stored)[0]
+        sent += to.send(task, cells, vector=stored, code=codes, position=positions)
     return sent, task.put(np.concatenate(links))
 
 
 def _verify(task: Task, load: Bucket, to: CellShuffle, fit: Fit, threshold: float) -> Ranges:
     rows, prefilter = load.load(), fit.search_prefilter(threshold)
     stored, positions, sets = rows["vector"], rows["position"], np.arange(len(rows))
-    # Encoding again costs less than moving the codes.
-    codes, links = fit.quantizer().encode(stored)[0], [records(forest.LINK, a=[])]
+    codes, links = rows["code"], [records(forest.LINK, a=[])]
     for _, members in to.by_cell(rows):
         side = Side(codes[members], members, lambda _: stored)
         for a, b, similarity, *_ in dense_clusters.connect(side, prefilter, sets):

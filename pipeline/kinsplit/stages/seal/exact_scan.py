@@ -29,7 +29,7 @@ Args = TypeVarTuple("Args")
 
 #: A task that has fewer comparisons than this is not worth cutting.
 _MIN_COMPARISONS = 2**29
-_CHUNK_BYTES = 4 * SPAN_BYTES
+_CHUNK_BYTES = 2 * SPAN_BYTES
 #: For estimates: seconds to compare unrelated rows, and the rows that codes leave for each query.
 _COMPARISON_S, _CANDIDATES = 0.2e-9, 20
 
