@@ -250,7 +250,8 @@ def test_a_compressed_member_is_unpacked_in_parts_within_the_budget(tmp_path, or
     matrix = npz.read_header(store.stat(f"{tmp_path}/v.npz"), None)
     parts = npz.unpack(Task(f"{tmp_path}/part", Budget(10_000, 2)), matrix)
     assert max(part.rows for part in parts) * 48 * 4 <= 10_000
-    assert np.array_equal(np.concatenate([part.read(0, part.rows) for part in parts]), VECTORS)
+    read = [part.read_runs([(0, part.rows)]) for part in parts]
+    assert np.array_equal(np.concatenate(read), VECTORS)
 
 
 def rewritten(change):

@@ -3,8 +3,8 @@
 import logging
 import queue
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any, Generic, TypeVar
@@ -45,7 +45,8 @@ class Flight(Generic[Call]):
 
     def results(self, calls: Iterable[Call], expected: int) -> list[Any]:
         """Return the results in order, or raise the first failure that arrives."""
-        found = {n: _unless_failed(*done) for n, done in self._finished(calls, expected, True)}
+        with closing(self._finished(calls, expected, True)) as finished:
+            found = {number: _unless_failed(*done) for number, done in finished}
         return [found[number] for number in range(len(found))]
 
     def futures(self, calls: Iterable[Call], expected: int) -> Iterator[tuple[int, Future[Any]]]:
@@ -54,7 +55,7 @@ class Flight(Generic[Call]):
 
     def _finished(
         self, calls: Iterable[Call], expected: int, with_results: bool
-    ) -> Iterator[tuple[int, Any]]:
+    ) -> Generator[tuple[int, Any], None, None]:
         waiting, due = zip(count(), calls), time.monotonic() + _WATCH_EVERY_S
         finished = as_completed(loop=self.client.loop, with_results=with_results)
         try:

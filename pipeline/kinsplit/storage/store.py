@@ -237,8 +237,8 @@ def read_ranges(ranges: Sequence[tuple[str, int, int]], dtype: np.dtype[Any]) ->
     def from_disk(url: str, numbers: list[int]) -> None:
         # A buffer would read more than is asked for. Unlike a raw file, this one fills each part.
         with io.BufferedReader(io.FileIO(url), 1) as file:
-            if len(numbers) > 1 and hasattr(os, "posix_fadvise"):
-                # The disk then seeks for all of them at once.
+            # A hint, which not every system takes. The disk then seeks for all parts at once.
+            with suppress(AttributeError, OSError):
                 for _, start, stop in map(ranges.__getitem__, numbers):
                     os.posix_fadvise(file.fileno(), start, stop - start, os.POSIX_FADV_WILLNEED)
             for number in numbers:

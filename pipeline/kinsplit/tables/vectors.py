@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.core.arrays import Array, Ints, run_flags
+from kinsplit.core.arrays import Array, Ints, flatten, run_flags
 from kinsplit.storage import access, store
 from kinsplit.tables.corpus import Embeddings
 from kinsplit.tables.formats.npy import Matrix
@@ -58,13 +58,11 @@ class Vectors(NamedTuple):
         return matrix, [*zip((offset + starts).tolist(), (offset + stops).tolist(), strict=True)]
 
     def _read(self, parts: Sequence[_Runs]) -> Array:
-        runs = [(matrix, *rows) for matrix, all_rows in parts for rows in all_rows]
         stores = {(m.dtype, m.fortran, access.protocol(m.url)) for m, _ in parts}
         if stores == {(self.dtype, False, access.protocol(parts[0][0].url))}:
-            size = self._row_bytes
-            ranges = [(m.url, m.offset + a * size, m.offset + b * size) for m, a, b in runs]
+            ranges = flatten(matrix.run_ranges(runs) for matrix, runs in parts)
             return store.read_ranges(ranges, np.dtype(self.dtype)).reshape(-1, self.dimensions)
-        vectors = np.concatenate([matrix.read(*rows) for matrix, *rows in runs])
+        vectors = np.concatenate([matrix.read_runs(runs) for matrix, runs in parts])
         return np.ascontiguousarray(vectors, self.dtype)
 
     def stream(self, start: int, stop: int, max_bytes: int) -> Iterator[tuple[int, Array]]:

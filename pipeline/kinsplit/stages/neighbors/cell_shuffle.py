@@ -20,7 +20,7 @@ NO_CELL = -1
 
 def cells_field(fit: Fit) -> tuple[str, np.dtype[Any], tuple[int]]:
     """The field of a record that holds a row's list of cells."""
-    return ("cells", np.dtype(np.int16 if fit.cells <= 2**15 else CELL), (fit.probing.max_cells,))
+    return ("cells", np.dtype(np.int16 if fit.cells < 2**15 else CELL), (fit.probing.max_cells,))
 
 
 class CellShuffle(NamedTuple):

@@ -3,6 +3,7 @@
 import io
 import struct
 import threading
+from collections.abc import Sequence
 from tokenize import TokenError
 from typing import NamedTuple
 
@@ -32,19 +33,23 @@ class Matrix(NamedTuple):
     #: The compressed member of an archive that holds it. It must be unpacked before it is read.
     member: str | None = None
 
-    def ranges(self, start: int, stop: int) -> list[tuple[str, int, int]]:
-        """The byte ranges of rows `start` to `stop`."""
-        if self.fortran:
-            spans = [(n * self.rows + start, n * self.rows + stop) for n in range(self.dimensions)]
-        else:
-            spans = [(start * self.dimensions, stop * self.dimensions)]
-        size = np.dtype(self.dtype).itemsize
-        return [(self.url, self.offset + a * size, self.offset + b * size) for a, b in spans]
+    def run_ranges(self, runs: Sequence[tuple[int, int]]) -> list[tuple[str, int, int]]:
+        """The byte range of each (start, stop) run of rows. The matrix must not be `fortran`."""
+        size = self.dimensions * np.dtype(self.dtype).itemsize
+        return [(self.url, self.offset + a * size, self.offset + b * size) for a, b in runs]
 
-    def read(self, start: int, stop: int) -> Array:
-        """Rows `start` to `stop`, in the stored type."""
-        values = store.read_ranges(self.ranges(start, stop), np.dtype(self.dtype))
-        return values.reshape((stop - start, self.dimensions), order="F" if self.fortran else "C")
+    def read_runs(self, runs: Sequence[tuple[int, int]]) -> Array:
+        """Those runs of rows end to end, in the stored type."""
+        if self.fortran:
+            return np.concatenate([self._read_columns(*run) for run in runs])
+        values = store.read_ranges(self.run_ranges(runs), np.dtype(self.dtype))
+        return values.reshape(-1, self.dimensions)
+
+    def _read_columns(self, start: int, stop: int) -> Array:
+        size = np.dtype(self.dtype).itemsize
+        offsets = (self.offset + column * self.rows * size for column in range(self.dimensions))
+        ranges = [(self.url, offset + start * size, offset + stop * size) for offset in offsets]
+        return store.read_ranges(ranges, np.dtype(self.dtype)).reshape(self.dimensions, -1).T
 
 
 def parse_header(url: str, what: str, head: bytes, size: int) -> Matrix:

@@ -87,5 +87,5 @@ def unpack(task: Task, matrix: Matrix) -> list[Matrix]:
         slabs = [npy.write(task.url(f"{n}{PASSING}"), slab.T) for n, slab in lines]
         step = max(1, max_bytes // (matrix.dimensions * np.dtype(matrix.dtype).itemsize))
         spans = ((n, min(n + step, matrix.rows)) for n in range(0, matrix.rows, step))
-        parts = (np.hstack([slab.read(*span) for slab in slabs]) for span in spans)
+        parts = (np.hstack([slab.read_runs([span]) for slab in slabs]) for span in spans)
     return [npy.write(task.url(n), part) for n, part in enumerate(parts)]
