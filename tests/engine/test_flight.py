@@ -45,12 +45,13 @@ def test_a_reduction_has_a_window_and_a_tree_of_fixed_shape(stage, waves, count)
 
 
 def stuck_once(folder, number):
-    """The first attempt at number 0 waits until the test lets it go, and says if that was late."""
+    """The first attempt at number 0 waits until the test lets it go."""
     if not number and not (begun := Path(folder, "begun")).exists():
         begun.touch()
         end = time.monotonic() + WAIT_S
         while not Path(folder, "go").exists() and time.monotonic() < end:
             time.sleep(0.01)
+        Path(folder, "late").touch()
         return -1
     return number
 
@@ -69,6 +70,9 @@ def test_a_straggler_is_repeated_on_an_idle_worker(stage, monkeypatch, tmp_path,
             found = executor.tree_reduce("stuck", stuck_once, [(folder, n) for n in range(4)], list)
         else:
             found = executor.each("stuck", stuck_task, range(4), folder)
+        # A step of one task is never repeated, so it must not queue behind the stuck one.
+        assert [executor.one(f"next{n}", same, n) for n in range(6)] == [*range(6)]
+        assert not (tmp_path / "late").exists()
     finally:
         (tmp_path / "go").touch()
     assert found == [0, 1, 2, 3]

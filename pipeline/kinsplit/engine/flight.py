@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any, Generic, TypeVar
 
-from distributed import Client, Future, as_completed
+from distributed import Client, Future, as_completed, fire_and_forget
 
 from kinsplit.core.logs import log_event
 from kinsplit.storage import access
@@ -91,12 +91,13 @@ class Flight(Generic[Call]):
         return futures
 
     def _settle(self, winner: Future[Any]) -> int:
-        """Drop the other attempt at a finished call, if it has one, and return its number."""
+        """Stop waiting for a finished call's other attempt, if any, and return its number."""
         number = self._numbers[winner]
         for attempt in self._open.pop(number)[1]:
             del self._numbers[attempt]
             if attempt is not winner:
-                attempt.release()
+                # If it were dropped, the scheduler would take its busy thread for an idle one.
+                fire_and_forget(attempt)
         self._done, self._last_finished = self._done + 1, time.monotonic()
         return number
 
