@@ -21,7 +21,7 @@ def test_the_image_splits_a_bucket_without_root(container, job_file, assert_righ
     run(*container, "kinsplit", "run", f"/job/{job_file().name}", "--output", output)
     assert_right(output)
     run(*container, "kinsplit", "verify", output)
-    assert run(*container, "find", "/tmp/numba", "-name", "*.nbc").stdout
+    assert run(*container, "find", "/tmp/numba", "-name", "rounding.*").stdout
 
 
 def test_the_image_has_every_store_and_a_default_command(image, container):

@@ -10,6 +10,7 @@ from tests import corpora, reference
 from tests.cli import commands
 
 
+@pytest.mark.slow
 def test_each_row_has_its_reason_and_each_chain_is_real(split, tmp_path):
     corpus = corpora.messy(tmp_path / "corpus", 0)
     settings = {"group_by": "album", "label": "label", "time": "taken", "gap": "5d"}

@@ -9,6 +9,7 @@ import kinsplit
 from tests import corpora
 
 
+@pytest.mark.slow
 def test_a_set_with_its_source_columns(split, client, tmp_path):
     corpus = corpora.messy(tmp_path, 0)
     made = split(corpus, corpora.TINY, label="label", derive="next=album + 1", validation_size=0)

@@ -45,6 +45,7 @@ def history(result, folder):
 
 
 @pytest.mark.parametrize("cosine", [1.0, 0.9001])
+@pytest.mark.slow
 def test_a_reupload_of_a_deleted_training_image_is_never_held_out(follow, cosine):
     first = follow(range(600))
     gone = images(first, "train") & {*range(200)}

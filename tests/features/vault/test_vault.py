@@ -127,6 +127,7 @@ def tells_the_order(ids, corpus):
     return len(ids) > 30 and np.mean(np.diff([label[name] for name in ids]) != 0) < 0.25
 
 
+@pytest.mark.slow
 def test_no_public_file_gives_a_hidden_rows_place(split, by_class, tmp_path):
     np.save(tmp_path / "theirs.npy", by_class.vectors[::40])
     settings = {"label": "label", "group_by": "key", "test_where": "key % 5 = 0"}

@@ -111,6 +111,7 @@ def test_an_audit_without_an_output_leaves_nothing(client, corpus, tmp_path, fai
     assert list(work.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_the_command_guards_a_pipeline(client, corpus, tmp_path):
     job = tmp_path / "job.toml"
     job.write_text(

@@ -68,6 +68,7 @@ def test_columns_that_hold_no_labels_or_no_numbers(split, tmp_path):
         split(corpus, label="flags", min_per_class=2)
 
 
+@pytest.mark.slow
 def test_multi_hot_lists_split_as_lists_of_their_places_do(split, tmp_path):
     flags = np.random.default_rng(0).random((600, 6)) < np.geomspace(0.5, 0.03, 6)
     columns = {kind.__name__: flags.astype(kind).tolist() for kind in (int, bool, float)}

@@ -39,6 +39,7 @@ def beside(result, name):
 
 
 @pytest.mark.parametrize(("tuning", "keys"), [(None, []), (POOR, ["track"])])
+@pytest.mark.slow
 def test_pieces_are_held_out_and_only_their_neighbours_excluded(split, tmp_path, tuning, keys):
     corpus = corpora.write(tmp_path, frames(np.random.default_rng(0)), track=tracks(800))
     result = split(corpus, tuning, group_by=keys, **CUT).check()

@@ -40,6 +40,7 @@ def test_the_seal_alone_restores_no_leak(split, corpus):
     assert all(result.report.sizes[name].effective_rows >= 97 for name in ("validation", "test"))
 
 
+@pytest.mark.slow
 def test_merging_groups_gives_what_grouping_afresh_does(split, tmp_path, monkeypatch):
     corpus = corpora.messy(tmp_path, seed=3)
     settings = {"label": "label", "time": "taken", "half_width": 0.1, "max_excluded_share": 1}
