@@ -51,7 +51,7 @@ def watch(output, *arguments):
     log = output.with_suffix(".log")
     command = [sys.executable, "-m", "kinsplit", *map(str, arguments)]
     cpu, memory, reads, writes, scratch, polls = {}, {}, {}, {}, 0, 0
-    started = time.perf_counter()
+    parents, started = set(), time.perf_counter()
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as client:
         watched = psutil.Process(client.pid)
         while True:
@@ -64,6 +64,7 @@ def watch(output, *arguments):
                     cpu[process.pid] = sum(process.cpu_times()[:2])
                     memory[process.pid] = max(memory.get(process.pid, 0), process.memory_info().rss)
                     if psutil.LINUX and process is not watched:
+                        parents.add(process.ppid())
                         counts = process.io_counters()
                         reads[process.pid] = counts.read_chars
                         writes[process.pid] = counts.write_chars
@@ -76,4 +77,6 @@ def watch(output, *arguments):
         raise RuntimeError(log.read_text())
     driver_memory = memory.pop(client.pid)
     peaks = (driver_memory, max(memory.values(), default=0), scratch)
-    return Run(seconds, sum(cpu.values()), *peaks, sum(reads.values()), sum(writes.values()), None)
+    # The workers' fork server inherits their counts when they end.
+    moved = (sum(n for pid, n in each.items() if pid not in parents) for each in (reads, writes))
+    return Run(seconds, sum(cpu.values()), *peaks, *moved, None)
