@@ -161,7 +161,12 @@ def calibrate(
 
 @takes(commands.ExplainSettings)
 def explain(
-    output: Path, id: object, other_id: object = None, **settings: Unpack[keywords.Explain]
+    output: Path,
+    id: object,
+    other_id: object = None,
+    *,
+    client: "Client | None" = None,
+    **settings: Unpack[keywords.Explain],
 ) -> answers.Explanation:
     """Say why a row is in its split or, given two ids, what ties the two rows together.
 
@@ -173,6 +178,8 @@ def explain(
         The id of a row.
     other_id : str or int, optional
         The id of a second row.
+    client : distributed.Client, optional
+        The cluster to use. Without one, and without `scheduler`, this process does the work.
 
     Returns
     -------
@@ -188,7 +195,8 @@ def explain(
     from kinsplit.splits import explain, finished
 
     checked = commands.ExplainSettings.of(settings)
-    return explain.explain(finished.FinishedSplit(output, checked), checked.vault, id, other_id)
+    split = finished.FinishedSplit(output, checked)
+    return explain.explain(split, checked.vault, id, other_id, client)
 
 
 @takes(commands.HistorySettings)
@@ -241,7 +249,13 @@ def size(**settings: Unpack[keywords.Size]) -> answers.SizeAnswer:
 
 
 @takes(commands.ScoreSettings)
-def score(output: Path, predictions: Path, **settings: Unpack[keywords.Score]) -> answers.Score:
+def score(
+    output: Path,
+    predictions: Path,
+    *,
+    client: "Client | None" = None,
+    **settings: Unpack[keywords.Score],
+) -> answers.Score:
     """Score predictions on a held-out set, and record that in the ledger (evaluation log).
 
     The confidence interval treats groups as independent, not rows.
@@ -252,6 +266,8 @@ def score(output: Path, predictions: Path, **settings: Unpack[keywords.Score]) -
         A finished split, or a series for its latest split.
     predictions : str or path
         A table with the columns id and prediction, or id and score.
+    client : distributed.Client, optional
+        The cluster to use. Without one, and without `scheduler`, this process does the work.
 
     Returns
     -------
@@ -273,7 +289,7 @@ def score(output: Path, predictions: Path, **settings: Unpack[keywords.Score]) -
     from kinsplit.splits.score.score import score
 
     checked = commands.ScoreSettings.of({**settings, "predictions": predictions})
-    return score(FinishedSplit(output, checked), checked)
+    return score(FinishedSplit(output, checked), checked, client)
 
 
 @takes(commands.StatsSettings)
@@ -310,7 +326,11 @@ def stats(
 
 @takes(commands.ExportSettings)
 def export(
-    output: Path, destination: Path, **settings: Unpack[keywords.Export]
+    output: Path,
+    destination: Path,
+    *,
+    client: "Client | None" = None,
+    **settings: Unpack[keywords.Export],
 ) -> answers.ExportResult:
     """Write a split as CSV, or for Hugging Face, DataComp or WebDataset.
 
@@ -320,6 +340,8 @@ def export(
         A finished split, or a series for its latest split.
     destination : str or path
         Where to write.
+    client : distributed.Client, optional
+        The cluster to use. Without one, and without `scheduler`, this process does the work.
 
     Returns
     -------
@@ -335,7 +357,7 @@ def export(
     from kinsplit.splits.finished import FinishedSplit
 
     checked = commands.ExportSettings.of(settings)
-    return export(FinishedSplit(output, checked), destination, checked)
+    return export(FinishedSplit(output, checked), destination, checked, client)
 
 
 @takes(commands.OpenSettings)

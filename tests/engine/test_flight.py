@@ -70,9 +70,19 @@ def test_a_straggler_is_repeated_on_an_idle_worker(stage, monkeypatch, tmp_path,
             found = executor.tree_reduce("stuck", stuck_once, [(folder, n) for n in range(4)], list)
         else:
             found = executor.each("stuck", stuck_task, range(4), folder)
-        # A step of one task is never repeated, so it must not queue behind the stuck one.
+        # A step of one task is repeated only much later, so it must not queue behind the stuck one.
         assert [executor.one(f"next{n}", same, n) for n in range(6)] == [*range(6)]
         assert not (tmp_path / "late").exists()
     finally:
         (tmp_path / "go").touch()
     assert found == [0, 1, 2, 3]
+
+
+def test_a_steps_only_task_is_repeated_too(stage, monkeypatch, tmp_path):
+    monkeypatch.setattr(flight, "_WATCH_EVERY_S", 0.05)
+    monkeypatch.setattr(flight, "_LATE_ALONE_S", 0.5)
+    executor = replace(stage(), threads=2, watch=lambda: 2)
+    try:
+        assert executor.one("stuck", stuck_task, 0, str(tmp_path)) == 0
+    finally:
+        (tmp_path / "go").touch()

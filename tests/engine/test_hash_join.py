@@ -7,11 +7,10 @@ import pytest
 
 from kinsplit.core.arrays import flatten, records
 from kinsplit.engine import Shuffle, hash_join
-from kinsplit.engine.shuffle import BUCKET
 from kinsplit.storage import scratch
 
-ROW = np.dtype([("hash", np.uint64, 2), ("row", np.int64), BUCKET])
-PAIR = np.dtype([("build", np.int64), ("row", np.int64), BUCKET])
+ROW = np.dtype([("hash", np.uint64, 2), ("row", np.int64)])
+PAIR = np.dtype([("build", np.int64), ("row", np.int64)])
 
 
 def sides(executor, seed):

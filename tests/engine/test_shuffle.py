@@ -26,7 +26,7 @@ def test_every_record_reaches_its_bucket_in_the_order_sent(stage, buckets, fan_o
 
 
 def test_records_go_to_the_partition_of_a_nested_position(stage):
-    executor, dtype = stage(fan_out=2), np.dtype([("link", [("a", np.int64)]), BUCKET])
+    executor, dtype = stage(fan_out=2), np.dtype([("link", [("a", np.int64)])])
     items = np.zeros(500, dtype)
     items["link"]["a"] = positions = np.random.default_rng(0).integers(45, size=500)
     partitions = [range(start, min(start + 10, 45)) for start in range(0, 45, 10)]

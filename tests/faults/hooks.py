@@ -23,7 +23,7 @@ class Hooks(WorkerPlugin):
         return [url for url in self._log.read_text().splitlines() if url.startswith(f"{work}/")]
 
     def setup(self, worker):
-        new_file, keep = store._new_file, calls.keep
+        new_file, create_copy, keep = store._new_file, store.create_copy, calls.keep
 
         def faulty(path):
             file = new_file(path)
@@ -36,9 +36,14 @@ class Hooks(WorkerPlugin):
                 return Path("/dev/full").open("wb")
             return file
 
+        def faulty_copy(source, url, data):
+            with faulty(Path(f"{source}.probe")) as file:
+                file.write(b"entry")
+            return create_copy(source, url, data)
+
         def noted(url, *rest):
             with self._log.open("a") as file:
                 file.write(f"{url}\n")
             return keep(url, *rest)
 
-        store._new_file, calls.keep = faulty, noted
+        store._new_file, store.create_copy, calls.keep = faulty, faulty_copy, noted

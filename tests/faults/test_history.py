@@ -16,7 +16,6 @@ from tests.reference import rows_by_id
 
 STAGES = [
     "pairs",
-    "digests",
     "history",
     "near",
     "search",

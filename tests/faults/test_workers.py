@@ -1,7 +1,7 @@
 """Workers that die, come, go, repeat themselves and run out of disk, in every stage."""
 
 import os
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 
@@ -44,7 +44,7 @@ def test_workers_that_leave_and_join_in_every_stage(run, client, monkeypatch, as
 
 @pytest.mark.parametrize("when", ["at once", "a step later"])
 def test_every_task_run_twice(run, hooks, output, monkeypatch, assert_undisturbed, when):
-    submit, again = Executor._submit, []
+    submit, again, repeats = Executor._submit, deque(), []
 
     def twice(stage, step, calls):
         if when == "at once":
@@ -52,16 +52,18 @@ def test_every_task_run_twice(run, hooks, output, monkeypatch, assert_undisturbe
             stage.client.gather(pairs)
             return [second for _, second in pairs]
         futures = submit(stage, step, calls)
-        if again:
-            stage.client.gather(submit(*again.pop()))
         again.append((stage, step, calls))
+        if len(again) > 1:
+            repeats.extend(stage.client.gather(submit(*again.popleft())))
         return futures
 
     monkeypatch.setattr(Executor, "_submit", twice)
     run()
     assert_undisturbed()
     runs = Counter(Counter(hooks.finished(f"{output}.work")).values())
-    assert runs[2] > 4 * runs[1]
+    # A late repeat fails if its stage has ended, and has removed the files that it reads.
+    failed = sum(isinstance(result, Exception) for result in repeats)
+    assert runs[1] <= failed + sum(len(calls) for *_, calls in again) < runs[2]
 
 
 @every_stage

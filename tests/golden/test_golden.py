@@ -80,7 +80,8 @@ def test_a_stored_fit_is_read_by_its_fields():
         24,
         32,
     )
-    assert stored_fit._FIT.dump_json(fit) == stored
+    assert stored_fit._FIT.dump_json(fit) == stored[:-1] + b",[]]"
+    assert stored_fit._FIT.validate_json(stored[:-1] + b",[0.5,1]]").search_shares == (0.5, 1)
 
 
 def test_a_vectors_digest_and_signature_stay():

@@ -51,7 +51,7 @@ def estimate(tmp_path):
     def run(rows, shards, *, dimensions=768, worker_bytes=WORKER_BYTES, joined=False, **settings):
         settings |= {"join": side, "join_on": "id"} if joined else {}
         plan, each = plan_of(**settings), rows // shards
-        listed = [Shard(f"{n}.parquet", f"s3://b/{n}", [0, each], None) for n in range(shards)]
+        listed = [Shard(f"{n}.parquet", f"s3://b/{n}", [0, each], None, {}) for n in range(shards)]
         table = Table(listed, usual_partition_rows(rows))
         vectors, sides = plan.corpus.embeddings._replace(dimensions=dimensions, dtype="<f2"), []
         if joined:
@@ -90,9 +90,10 @@ def test_nothing_is_quadratic_in_shards_or_buckets(estimate):
 
 
 def test_workers_too_small_for_a_partition_are_refused_with_both_numbers(estimate):
-    estimate(10**8, 100, worker_bytes=2**30)
-    with pytest.raises(SettingsError, match=r"about 600 MiB.*there are 512\..*--worker-memory"):
-        estimate(10**8, 100, worker_bytes=2**29)
+    estimate(10**8, 100, worker_bytes=2**29)
+    estimate(10**9, 100, worker_bytes=2**30)
+    with pytest.raises(SettingsError, match=r"about 579 MiB.*there are 512\..*--worker-memory"):
+        estimate(10**9, 100, worker_bytes=2**29)
 
 
 def test_workers_too_small_to_fit_wide_vectors_are_refused(estimate):

@@ -66,7 +66,14 @@ class HistorySettings(ReadSettings):
     as_json: bool = like(Job, "as_json")
 
 
-class ExplainSettings(ReadSettings):
+class ClusterSettings(ReadSettings):
+    """Of a command that passes over a whole split, which a cluster can do for it."""
+
+    scheduler: Annotated[Name | None, about("Cluster", "ADDRESS")] = None
+    """A running Dask scheduler. Default: no cluster."""
+
+
+class ExplainSettings(ClusterSettings):
     command = "explain"
 
     vault: Annotated[Url | None, about("Output", "URL")] = None
@@ -85,7 +92,7 @@ class OpenSettings(ReadSettings):
     """A scratch folder. Default: a temporary one."""
 
 
-class ScoreSettings(OpenSettings):
+class ScoreSettings(ClusterSettings, OpenSettings):
     command = "score"
 
     predictions: Annotated[Url, about("Scoring", "TABLE")]
@@ -110,7 +117,7 @@ class ScoreSettings(OpenSettings):
     as_json: bool = like(Job, "as_json")
 
 
-class StatsSettings(OpenSettings):
+class StatsSettings(ClusterSettings, OpenSettings):
     command = "stats"
 
     embeddings: Annotated[Urls, about("Input", "URL")] = ()
@@ -123,12 +130,10 @@ class StatsSettings(OpenSettings):
     """Fit on validation too, if you will train the final model on both sets."""
     fold: Annotated[int | None, Field(ge=0), about("Statistics", "N")] = None
     """Fit on the train rows of this fold."""
-    scheduler: Annotated[Name | None, about("Cluster", "ADDRESS")] = None
-    """A running Dask scheduler. Default: no cluster."""
     as_json: bool = like(Job, "as_json")
 
 
-class ExportSettings(OpenSettings):
+class ExportSettings(ClusterSettings, OpenSettings):
     command = "export"
 
     format: Annotated[_Format, about("Export")] = "csv"

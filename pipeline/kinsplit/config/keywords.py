@@ -64,7 +64,7 @@ class History(TypedDict, total=False):
     json: bool
 
 class Explain(History, total=False):
-    vault: Path | None
+    scheduler: str | None; vault: Path | None
 
 class Open(TypedDict, total=False):
     storage_option: str | Sequence[str] | Mapping[str, Any]; patience: str | timedelta | Literal[0]
@@ -76,9 +76,9 @@ class Score(Explain, total=False):
     reuse_test: bool; alike_classes: Literal["same", "different"] | None; encoding: str
 
 class Stats(Open, total=False):
-    embeddings: Path | Iterable[Path]; columns: str | Iterable[str]; pca: int | None
-    with_validation: bool; fold: int | None; scheduler: str | None; json: bool
+    scheduler: str | None; embeddings: Path | Iterable[Path]; columns: str | Iterable[str]
+    pca: int | None; with_validation: bool; fold: int | None; json: bool
 
 class Export(Open, total=False):
-    format: Literal["csv", "huggingface", "datacomp", "webdataset"]; columns: str | Iterable[str]
-    key: str | None; spreadsheet: bool; verbatim: bool; json: bool
+    scheduler: str | None; format: Literal["csv", "huggingface", "datacomp", "webdataset"]
+    columns: str | Iterable[str]; key: str | None; spreadsheet: bool; verbatim: bool; json: bool

@@ -9,6 +9,8 @@ class Tuning:
     partition_rows: int | None = None
     #: Bytes of records that one task loads at once. None derives it from the workers' memory.
     task_bytes: int | None = None
+    #: The driver reads the headers of up to this many shards by itself.
+    driver_headers: int = 2_000
     #: The maximum byte ranges in one map output of a shuffle. The search takes 4 times that.
     fan_out: int = 128
     #: A corpus up to this size is one cell, and so is searched exactly.

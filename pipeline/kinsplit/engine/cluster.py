@@ -59,7 +59,7 @@ def _local_workers(workers: int | None, worker_bytes: int | None) -> tuple[int, 
     return workers, worker_bytes or max(MIN_WORKER_BYTES, usable // workers)
 
 
-def _address(job: Job) -> str | None:
+def scheduler_address(job: Job) -> str | None:
     wants_local = job.workers or job.worker_memory
     return job.scheduler or (None if wants_local else dask.config.get("scheduler-address", None))
 
@@ -147,13 +147,13 @@ def existing(
 @contextmanager
 def connect(job: Job, client: Client | None) -> Iterator[Client]:
     """An `existing` cluster or, if the job names none, a local one that ends with the context."""
-    with existing(client, _address(job), job.patience) as found, ExitStack() as stack:
+    with existing(client, scheduler_address(job), job.patience) as found, ExitStack() as stack:
         yield found or stack.enter_context(local_client(job.workers, job.worker_memory))
 
 
 def expected_size(job: Job, client: Client | None) -> ClusterSize:
     """The size of the local cluster. Any other, which may have no worker yet, is taken as ample."""
-    if client is not None or _address(job):
+    if client is not None or scheduler_address(job):
         return ClusterSize(_OVERHEAD * _MAX_TASK_BYTES)
     _, worker_bytes = _local_workers(job.workers, job.worker_memory)
     return ClusterSize(worker_bytes - IDLE_WORKER_BYTES)

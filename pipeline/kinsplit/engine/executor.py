@@ -15,13 +15,13 @@ from typing import Any, NamedTuple, TypeVar, TypeVarTuple, cast
 import numpy as np
 from distributed import Client, Future
 
-from kinsplit.core.arrays import Records
-from kinsplit.engine import worker
+from kinsplit.core.arrays import Records, flatten
+from kinsplit.engine import partial_results, worker
 from kinsplit.engine.flight import Flight
 from kinsplit.engine.worker import Run
-from kinsplit.storage import columns, scratch
+from kinsplit.storage import columns, scratch, store
 from kinsplit.storage.scratch import DONE, Ranges
-from kinsplit.storage.store import MARK
+from kinsplit.storage.store import MARK, Bytes
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -29,6 +29,8 @@ Args = TypeVarTuple("Args")
 
 #: Results that one task of a tree reduction combines.
 _FAN_IN = 16
+#: The items in a wave, for each thread.
+_WAVE = 8
 #: Work that would fit fewer tasks is cut into this many, for a cluster of any size to share.
 MIN_TASKS = 32
 #: A step's files are spread over this many folders, since stores limit the requests to each.
@@ -142,6 +144,33 @@ class Executor:
     def one(self, step: str, function: Callable[[Task, *Args], T], *args: *Args) -> T:
         return self.map(step, function, [args])[0]
 
+    def waves(self, items: Sequence[Item]) -> Iterator[Sequence[Item]]:
+        """Yield the items in turn, as many at a time as keep the cluster's threads busy."""
+        start = 0
+        while wave := items[start : start + _WAVE * max(1, self.watch())]:
+            yield wave
+            start += len(wave)
+
+    def spread(
+        self, step: str, function: Callable[[Item], T], items: Sequence[Item], at_once: int = 1
+    ) -> list[T]:
+        """Return `function(item)` for each item, in order. It needs no scratch.
+
+        A task takes `at_once` items, each in a thread, which suits calls that wait on storage.
+        """
+        batches = [items[n : n + at_once] for n in range(0, len(items), at_once)]
+        calls = (partial(store.in_threads, function, batch) for batch in batches)
+        return flatten(self._flight(step, partial(self._submit, step)).results(calls, len(batches)))
+
+    def stream(
+        self, step: str, function: Callable[[Item], Iterable[Bytes]], items: Sequence[Item]
+    ) -> Iterator[Bytes]:
+        """Yield the chunks of each `function(item)`, in order. The scratch holds one wave's."""
+        for number, wave in enumerate(self.waves(items)):
+            for url in flatten(self.each(f"{number}/{step}", _store_chunks, wave, function)):
+                yield scratch.read(url)
+                store.remove([url])
+
     def tree_reduce(
         self,
         step: str,
@@ -149,18 +178,26 @@ class Executor:
         jobs: Sequence[tuple[*Args]],
         combine: Callable[[list[T]], T],
     ) -> T:
-        """Combine `function(*job)` over the jobs, in a tree of fixed shape. Nothing is stored."""
+        """Combine `function(*job)` over the jobs, in a tree of fixed shape.
+
+        Large results wait in the scratch, and a task loads only a few at a time. A stage that is
+        started again does its reductions again.
+        """
+        folder = self.folder and f"{self.folder}/{step}"
+
+        folding = partial(partial_results.combined, folder, combine)
+        calls = (partial(partial_results.of, folder, function, *job) for job in jobs)
 
         def combined(futures: Sequence[Future[Any]]) -> Future[Any]:
             # Combining goes first, or every job's result would be held at once.
-            call, key = (self.run, combine, *futures), f"{self.name}-combine-{uuid.uuid4().hex}"
+            call, key = (self.run, folding, *futures), f"{self.name}-combine-{uuid.uuid4().hex}"
             future: Future[Any] = self.client.submit(worker.guarded, *call, key=key, priority=1)
             return future
 
         #: By the size of their level and the number of their parent, those that wait for siblings.
         waiting: dict[tuple[int, int], dict[int, Future[Any]]] = defaultdict(dict)
         leaves = self._flight(step, partial(self._submit, step))
-        for number, future in leaves.futures((partial(function, *job) for job in jobs), len(jobs)):
+        for number, future in leaves.futures(calls, len(jobs)):
             size = len(jobs)
             while True:
                 siblings = waiting[size, parent := number // _FAN_IN]
@@ -170,7 +207,8 @@ class Executor:
                 future = combined(_in_order(waiting.pop((size, parent))))
                 size, number = -(-size // _FAN_IN), parent
         root: Flight[list[Future[Any]]] = self._flight(step, lambda calls: [*map(combined, calls)])
-        return cast("T", root.results(map(_in_order, waiting.values()), 1)[0])
+        [result] = root.results(map(_in_order, waiting.values()), 1)
+        return cast("T", result.load())
 
     def _flight(self, step: str, submit: Callable[[Sequence[T]], list[Future[Any]]]) -> Flight[T]:
         name = step.rpartition("/")[2]
@@ -180,6 +218,14 @@ class Executor:
         name, guarded = f"{self.name}-{step.rpartition('/')[2]}", partial(worker.guarded, self.run)
         futures: list[Future[Any]] = self.client.map(guarded, calls, key=name, pure=False)
         return futures
+
+
+def _store_chunks(task: Task, item: Item, function: Callable[[Item], Iterable[Bytes]]) -> list[str]:
+    urls = []
+    for chunk in function(item):
+        urls.append(task.new_url())
+        scratch.write(urls[-1], chunk)
+    return urls
 
 
 def _in_order(numbered: dict[int, T]) -> list[T]:

@@ -1,6 +1,7 @@
 """Keeping a step's tasks in flight, on a cluster whose size and speed may change at any time."""
 
 import logging
+import math
 import queue
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -20,6 +21,8 @@ Call = TypeVar("Call")
 _QUEUED, _PER_THREAD = 512, 8
 #: A task is a straggler once none has finished for this long, and for so many usual tasks' times.
 _LATE_S, _LATE_FACTOR = 10.0, 2
+#: A step's only task has none to be compared with, and is a straggler after this long.
+_LATE_ALONE_S = 60.0
 _WATCH_EVERY_S, _POLL_S = 2.0, 0.1
 
 
@@ -101,14 +104,18 @@ class Flight(Generic[Call]):
         self._done, self._last_finished = self._done + 1, time.monotonic()
         return number
 
-    def _stragglers(self) -> dict[int, Call]:
-        """The calls to start a second time. Half of the step must have shown what is usual."""
-        idle = self.threads - len(self._numbers)
-        if idle <= 0 or self._done < len(self._open):
-            return {}
+    def _patience_s(self) -> float:
+        """How long no task may finish. Half of the step must have shown what is usual."""
+        if self._done < len(self._open):
+            return _LATE_ALONE_S if len(self._open) == 1 else math.inf
         side_by_side = min(self.threads, self._done + len(self._open))
         usual = (self._last_finished - self._started) * side_by_side / self._done
-        if time.monotonic() - self._last_finished < max(_LATE_S, _LATE_FACTOR * usual):
+        return max(_LATE_S, _LATE_FACTOR * usual)
+
+    def _stragglers(self) -> dict[int, Call]:
+        """The calls to start a second time."""
+        idle = self.threads - len(self._numbers)
+        if idle <= 0 or time.monotonic() - self._last_finished < self._patience_s():
             return {}
         once = ((n, call) for n, (call, attempts) in self._open.items() if len(attempts) == 1)
         return dict(islice(once, idle))

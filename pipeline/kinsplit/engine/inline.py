@@ -1,15 +1,16 @@
 """Running a stage's steps in the caller's process, for work that needs no cluster."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
-from itertools import starmap
+from itertools import chain, starmap
 from typing import Any, TypeVar, cast
 
 from distributed import Client
 
 from kinsplit.config.tuning import Tuning
 from kinsplit.engine.executor import Budget, Executor, Task
-from kinsplit.storage.store import MARK
+from kinsplit.storage import store
+from kinsplit.storage.store import MARK, Bytes
 
 T = TypeVar("T")
 
@@ -27,6 +28,16 @@ class InlineExecutor(Executor):
             function(Task(f"{self.folder}/{step}/{MARK}{number}", self.budget), *job)
             for number, job in enumerate(jobs)
         ]
+
+    def spread(
+        self, step: str, function: Callable[[Any], T], items: Sequence[Any], at_once: int = 1
+    ) -> list[T]:
+        return store.in_threads(function, items, at_once)
+
+    def stream(
+        self, step: str, function: Callable[[Any], Iterable[Bytes]], items: Sequence[Any]
+    ) -> Iterator[Bytes]:
+        return chain.from_iterable(map(function, items))
 
     def tree_reduce(
         self, step: str, function: Callable[..., T], jobs: Sequence[Any], combine: Callable[..., T]

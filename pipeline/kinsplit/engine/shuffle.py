@@ -21,7 +21,7 @@ from kinsplit.storage.scratch import PASSING, Ranges, RecordRange
 
 Args = TypeVarTuple("Args")
 
-#: The field that every shuffled record has.
+#: The key of records that name their bucket themselves.
 BUCKET = ("bucket", np.uint32)
 #: Records are put in order this much at a time, which stays in the processor's cache.
 _SORTED_BYTES = 2**19
@@ -132,14 +132,17 @@ class Shuffle:
         radix = max(2, math.ceil(self.buckets ** (1 / passes)))
         return [radix**n for n in reversed(range(passes))]
 
+    def buckets_of(self, records: Records) -> Array:
+        outer, _, inner = self.key.partition(".")
+        keys = records[outer][inner] if inner else records[outer]
+        keys = (keys[:, 0] if keys.ndim > 1 else keys) // self.stride
+        # NumPy vectorises a division by one number, but not a remainder.
+        remainders: Array = keys - keys // self.buckets * self.buckets
+        return remainders
+
     def write(self, task: Task, records: Records) -> MapOutputs:
-        """In a task: fill in the records' buckets, and write them for `read`."""
-        if self.key != "bucket":
-            outer, _, inner = self.key.partition(".")
-            keys = records[outer][inner] if inner else records[outer]
-            keys = keys[:, 0] if keys.ndim > 1 else keys
-            records["bucket"] = keys // self.stride % self.buckets
-        return self.write_built(task, records["bucket"], records.take)
+        """In a task: write records for `read`."""
+        return self.write_built(task, self.buckets_of(records), records.take)
 
     def write_built(
         self, task: Task, buckets: Array, build: Callable[[Array], Records]
@@ -153,7 +156,7 @@ class Shuffle:
         shuffled = Shuffled(self.dtype, [flatten(outputs)], parts, parts)
         for wide, narrow in pairwise(self.widths):
             jobs = (
-                (batch, range(n * wide, (n + 1) * wide), narrow)
+                (self, batch, range(n * wide, (n + 1) * wide), narrow)
                 for n, part in enumerate(shuffled)
                 for batch in part.batches(executor.budget.records(self.dtype))
             )
@@ -212,8 +215,9 @@ def _write_sorted(
     return [MapOutput(url, np.cumsum(sizes, dtype=np.uint32))]
 
 
-def _merge_pass(task: Task, batch: Bucket, span: range, width: int) -> tuple[int, MapOutputs]:
+def _merge_pass(
+    task: Task, shuffle: Shuffle, batch: Bucket, span: range, width: int
+) -> tuple[int, MapOutputs]:
     records = batch.load()
-    return span.start, _write_sorted(
-        task, records["bucket"], records.take, batch.dtype, span, width
-    )
+    buckets = shuffle.buckets_of(records)
+    return span.start, _write_sorted(task, buckets, records.take, batch.dtype, span, width)

@@ -20,6 +20,10 @@ LIFT = RADIUS**2 // 2
 PADDING = -(2**15)
 GROUP = INSTRUCTIONS.group
 SUM = np.dtype(f"i{GROUP}")
+_UNSIGNED = np.uint32 if GROUP == 4 else np.uint16
+#: A group whose bytes are all one.
+_ONES = int.from_bytes(b"\1" * GROUP)
+_RAISE = 0 if INSTRUCTIONS.is_signed else PEAK
 _CACHE_LINE = 64
 
 
@@ -54,22 +58,18 @@ def _pack(codes: Codes, groups: Array, values: Array, starts: Array) -> None:
             total += codes[b, n]
             square += codes[b, n] * codes[b, n]
         # This may wrap around in 16 bits. The products then wrap it back.
-        starts[panel, column] = LIFT - square // 2 - PEAK * total
+        starts[panel, column] = LIFT - square // 2 - _RAISE * total
 
 
 @compiled
-def spread(codes: Codes, a: int, words: Array, row: int) -> int:
-    """Lay code `a` out as a row of a tile, and return the square of the part that is used.
+def spread(codes: Codes, a: int, words: Array, row: int) -> None:
+    """Lay code `a` out as a row of a tile. A word of four bytes holds one group, twice if it fits.
 
-    The instructions multiply unsigned bytes by signed ones, so rows are raised by `PEAK`, and
-    `pack` takes that off again. A word of four bytes holds one group, twice if it has room.
+    Most instructions multiply unsigned bytes by signed ones, so rows are raised by `_RAISE`, and
+    `pack` takes that off again.
     """
-    square = 0
+    groups = codes[a].view(_UNSIGNED)
     for step in range(words.shape[1]):
-        word = 0
-        for n in range(GROUP):
-            value = codes[a, step * GROUP + n]
-            square += value * value
-            word |= (value + PEAK) << 8 * n
+        # With its sign flipped, a byte is 128 higher, so none borrows from the next.
+        word = (groups[step] ^ 128 * _ONES) - (128 - _RAISE) * _ONES if _RAISE else groups[step]
         words[row, step] = word if GROUP == 4 else word | word << 16
-    return square

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kinsplit.core.arrays import Array, Codes, Ints, Mask
-from kinsplit.kernel.panels import LIFT, PADDING, SUM, Panels, spread
+from kinsplit.kernel.panels import GROUP, LIFT, PADDING, SUM, Panels, spread
 from kinsplit.kernel.simd import TILE_COLUMNS, TILE_ROWS, lowest_bit, squared_distance, tile_hits
 from kinsplit.kernel.target import compiled
 
@@ -71,7 +71,10 @@ def _scan(
     while start < len(left) and count < enough:
         rows = min(STRIP, len(left) - start)
         for row in range(STRIP):
-            square = spread(left, start + min(row, rows - 1), words, row)
+            a, square = start + min(row, rows - 1), 0
+            spread(left, a, words, row)
+            for n in range(words.shape[1] * GROUP):
+                square += left[a, n] * left[a, n]
             limit = max(PADDING + 1, LIFT + (square - sketch_limit) // 2)
             floors[row] = limit if row < rows else _NEVER
         hit_count = 0

@@ -9,7 +9,7 @@ import platform
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic as _untyped_intrinsic
@@ -67,6 +67,14 @@ class _Emitter:
         lanes = list(lanes)
         return self.builder.shuffle_vector(vector, vector, ir.VectorType(_I32, len(lanes))(lanes))
 
+    def joined(self, vectors: list[Any]) -> Any:
+        """A power of two of equal vectors, end to end."""
+        if (half := len(vectors) // 2) == 0:
+            return vectors[0]
+        a, b = self.joined(vectors[:half]), self.joined(vectors[half:])
+        lanes = [*range(2 * a.type.count)]
+        return self.builder.shuffle_vector(a, b, ir.VectorType(_I32, len(lanes))(lanes))
+
     def repeat(self, value: Any, lanes: int) -> Any:
         vector = ir.VectorType(value.type, 1)(None)
         return self.pick(self.builder.insert_element(vector, value, _I32(0)), [0] * lanes)
@@ -85,14 +93,21 @@ def _emitted(result: Any, arguments: tuple[Any, ...], emit: Callable[..., Any]) 
     return result(*arguments), generate
 
 
-def _add_products(e: _Emitter, sums: Any, unsigned: Any, signed: Any) -> Any:
+def _add_products(e: _Emitter, sums: Any, row: Any, column: Any) -> Any:
     """Each sum plus the products of its group of bytes."""
-    builder, name = e.builder, f"llvm.x86.{INSTRUCTIONS.intrinsic}"
+    builder, name = e.builder, f"llvm.{INSTRUCTIONS.intrinsic}"
+    if INSTRUCTIONS.is_signed:
+        # An intrinsic would fail to compile for a processor whose name LLVM does not know.
+        binding.initialize_native_asmparser()
+        kind, code = ir.FunctionType(_SUMS, [_SUMS, _BYTES, _BYTES]), "sdot $0.4s, $2.16b, $3.16b"
+        return builder.asm(
+            kind, f".arch armv8.2-a+dotprod\n{code}", "=w,0,w,w", [sums, row, column], False
+        )
     if INSTRUCTIONS.group == 4:
-        return e.call(name, _SUMS, sums, unsigned, signed)
+        return e.call(name, _SUMS, sums, row, column)
     if INSTRUCTIONS.intrinsic:
-        return builder.add(sums, e.call(name, _SUMS, unsigned, signed))
-    left, right = builder.bitcast(unsigned, _SUMS), builder.bitcast(signed, _SUMS)
+        return builder.add(sums, e.call(name, _SUMS, row, column))
+    left, right = builder.bitcast(row, _SUMS), builder.bitcast(column, _SUMS)
     eight = _SUMS([8] * INSTRUCTIONS.lanes)
     for a, b in ((left, right), (builder.shl(left, eight), builder.shl(right, eight))):
         sums = builder.add(sums, builder.mul(builder.lshr(a, eight), builder.ashr(b, eight)))
@@ -141,10 +156,9 @@ def tile_hits(
         builder, (_, row, _, _, panel, floors, hits, count) = e.builder, arguments
         lanes = INSTRUCTIONS.lanes
         for n, vectors in enumerate(_tile(e, *arguments[:5])):
-            limit, mask = e.repeat(e.load(e.row(floors, row, n), _SUM), lanes), _I64(0)
-            for place, scores in enumerate(vectors):
-                bits = builder.bitcast(builder.icmp_signed(">=", scores, limit), ir.IntType(lanes))
-                mask = builder.or_(mask, builder.shl(builder.zext(bits, _I64), _I64(place * lanes)))
+            limit = e.repeat(e.load(e.row(floors, row, n), _SUM), lanes)
+            bits = e.joined([builder.icmp_signed(">=", scores, limit) for scores in vectors])
+            mask = builder.zext(builder.bitcast(bits, ir.IntType(TILE_COLUMNS)), _I64)
             entry = e.item(hits.data, ir.ArrayType(_I64, 3), count)
             for place, value in enumerate((mask, builder.add(row, _I64(n)), panel)):
                 builder.store(value, e.item(entry, _I64, place))
@@ -183,7 +197,7 @@ def tile_products(_: Any, units: Any, row: Any, panels: Any, panel: Any, points:
     def emit(e: _Emitter, units: Any, row: Any, panels: Any, panel: Any, points: Any) -> Any:
         builder, lanes = e.builder, INSTRUCTIONS.pair_lanes
         pairs, wide = ir.VectorType(_I16, 2 * lanes), ir.VectorType(_I32, lanes)
-        name, rows = f"llvm.x86.{INSTRUCTIONS.pair_intrinsic}", range(TILE_ROWS)
+        name, rows = f"llvm.{INSTRUCTIONS.pair_intrinsic}", range(TILE_ROWS)
         sums = [[cgutils.alloca_once_value(builder, wide(None)) for _ in (0, 1)] for _ in rows]
         with cgutils.for_range(builder, e.size(panels, 1)) as loop:
             step = e.item(e.row(panels, panel), pairs, builder.mul(loop.index, _I64(2)))

@@ -26,6 +26,7 @@ from kinsplit.core.errors import (
 from kinsplit.core.logs import log_event
 from kinsplit.engine import cluster
 from kinsplit.engine.cluster import Client, KilledWorker
+from kinsplit.engine.executors import Executors
 from kinsplit.engine.preflight import Presence
 from kinsplit.features.history import key_names
 from kinsplit.features.history.previous import check_continues, read_previous
@@ -43,7 +44,7 @@ from kinsplit.storage.work_folder import WorkFolder
 from kinsplit.tables.auxiliary import describe_auxiliary
 from kinsplit.tables.corpus import describe
 from kinsplit.tables.folders import Stray, refuse_lost_shards
-from kinsplit.tables.headers import read_headers
+from kinsplit.tables.headers import Headers, read_headers
 from kinsplit.tables.listing import Listing, list_corpus
 
 #: After a `RetryError`, the store gets only this long to say whether the job has finished.
@@ -86,7 +87,7 @@ def perform(
             refuse_lost_shards(strays)
             claim = held or wanted
             outcome.fingerprint = claim.fingerprint
-            headers = read_headers(job, claim.listing)
+            headers = _read_headers(job, claim.listing, client, tuning)
             corpus = describe(job, headers, tuning)
             auxiliary, previous = describe_auxiliary(job, headers, corpus), None
             if job.previous:
@@ -112,6 +113,17 @@ def perform(
                 work.clear()
         command.enforce(job, report)
         return report
+
+
+def _read_headers(job: Job, listing: Listing, client: Client | None, tuning: Tuning) -> Headers:
+    """Those of very many shards are read by the workers, if the job has a cluster already."""
+    if len(listing.shards) <= tuning.driver_headers or job.dry_run:
+        return read_headers(job, listing)
+    with cluster.existing(client, cluster.scheduler_address(job), job.patience) as found:
+        if found is None:
+            return read_headers(job, listing)
+        with _translate_cluster_errors(found):
+            return read_headers(job, listing, Executors("", found, listing.examples).new("plan"))
 
 
 def _removable_folders(job: Job) -> list[str]:

@@ -2,6 +2,7 @@
 
 from kinsplit.config.tuning import Tuning
 from kinsplit.core.errors import SettingsError
+from kinsplit.core.spelling import folded
 from kinsplit.engine import graph
 from kinsplit.engine.cluster import IDLE_WORKER_BYTES, ClusterSize
 from kinsplit.results.report import Plan, PlannedStage
@@ -9,10 +10,12 @@ from kinsplit.stages.cost_model import CostModel
 from kinsplit.stages.neighbors import fit
 from kinsplit.stages.sampling import sizing
 from kinsplit.stages.seal import seal_cost
+from kinsplit.tables.columns import definitions
 from kinsplit.tables.corpus import Corpus
+from kinsplit.tables.shards import row_memory
 
-#: What a task on a partition's metadata holds for each row, with short ids.
-_ROW_MEMORY_BYTES = 600
+#: Reading a Parquet page holds it, its dictionary and their compressed forms at once.
+_PAGE_COPIES = 6
 #: A task's peak memory, as a multiple of the bytes that it loads.
 _PEAK_FACTOR = 2.5
 _START_S = 4.0
@@ -70,4 +73,23 @@ def _min_task_bytes(corpus: Corpus, tuning: Tuning) -> int:
         sampled, _ = fit.sample_rows(corpus.rows, dimensions, tuning)
         # Copies of the sample in float32 and float64, and what the decomposition makes of them.
         fitting = dimensions * (20 * sampled + 32 * min(sampled, dimensions))
-    return max(fitting, _ROW_MEMORY_BYTES * corpus.partitions[0].stop)
+    row_bytes = sum(table.row_bytes for table in (corpus, *corpus.sides))
+    on_partition = row_memory(row_bytes) * corpus.partitions[0].stop
+    return max(fitting, on_partition + _PAGE_COPIES * _page_bytes(corpus))
+
+
+def _page_bytes(corpus: Corpus) -> int:
+    """The maximum size of the pages that one shard has open while the job's columns are read."""
+    bindings, sizes = corpus.bindings, [0]
+    for number, table in enumerate((corpus, *corpus.sides)):
+        used = definitions.used_fields([*bindings.columns, *bindings.where], number)
+        for shard in table.shards:
+            pages = (([*folded(p).split("."), ""], w.page_bytes) for p, w in shard.widths.items())
+            sizes.append(
+                sum(
+                    size
+                    for (name, field, *_), size in pages
+                    if name in used and field in (used[name] or {field})
+                )
+            )
+    return max(sizes)

@@ -60,7 +60,8 @@ class Inputs(NamedTuple):
 def _identities(plan: JobPlan, aliases: object) -> tuple[object, object]:
     """All that the corpus's rows depend on, and all that its vectors do."""
     job, listing, corpus = plan.job, plan.claim.listing, plan.corpus
-    shards = (listing.metadata, listing.embeddings, plan.tuning, job.encoding, corpus.rows)
+    sizes = (corpus.rows, corpus.partition_rows)
+    shards = (listing.metadata, listing.embeddings, plan.tuning, job.encoding, sizes)
     columns = (listing.joins, [getattr(job, name) for name in _COLUMNS])
     used = filter(None, [corpus.bindings.id, corpus.embeddings and corpus.embeddings.column])
     is_plain = all(isinstance(column, StoredColumn) and column.table == METADATA for column in used)

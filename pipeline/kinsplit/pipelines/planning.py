@@ -125,8 +125,8 @@ class JobPlan:
         return identified(self.job.output, self.claim.token)
 
     def text(self) -> list[Contents]:
-        """Return a promise of the text shards' contents, or an empty list if there are none."""
-        urls, request = self.headers.text_urls, self.headers.request
+        """Return a promise of the copied shards' contents, or an empty list if there are none."""
+        urls, request = self.headers.copied_urls, self.headers.request
         return copy_text(urls, identified(request, request, self.claim.listing)) if urls else []
 
     def on_cluster(self, presence: Presence) -> "JobPlan":
@@ -137,8 +137,6 @@ class JobPlan:
         preflight.warn_of_profilers(client)
         plan = replace(self, size=cluster.size_of(client))
         _ = plan.draft  # Raises if these workers are too small.
-        tables = (listing.metadata, listing.embeddings, *listing.joins, *listing.others.values())
-        shards = [shard.file for table in tables for shard in table[:1]]
         folders = [self.work.url, f"{self.job.output}/{PENDING}", *filter(None, [self.job.vault])]
-        preflight.check_reach(client, shards, folders)
+        preflight.check_reach(client, listing.examples, folders)
         return plan

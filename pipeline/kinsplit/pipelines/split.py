@@ -3,15 +3,17 @@
 from kinsplit.core.arrays import flatten
 from kinsplit.engine import after, derive, identified, lazy
 from kinsplit.features.history.bridges import name_bridges
-from kinsplit.features.history.continued_search import continue_search
+from kinsplit.features.history.continued_search import continue_search, may_continue
 from kinsplit.features.history.forgetting import Erasure, forget_ids
 from kinsplit.features.history.history_files import Carryover
 from kinsplit.features.history.key_names import aliases
 from kinsplit.features.history.loading import load_history
 from kinsplit.features.history.previous import standing_sets
+from kinsplit.features.history.reused_codes import Matrices, reuse_codes
 from kinsplit.features.history.saving import Chain, save_history
 from kinsplit.features.history.screening import screen_for
-from kinsplit.features.history.tie_digests import digest_vectors, row_ties, sort_known_pairs
+from kinsplit.features.history.stored_fit import restore_fit
+from kinsplit.features.history.tie_digests import row_ties, sort_known_pairs
 from kinsplit.features.references.match_files import MatchFiles, write_matches
 from kinsplit.features.references.matching import match_values, match_vectors
 from kinsplit.features.series import siblings
@@ -41,23 +43,33 @@ def graph(plan: JobPlan) -> Product:
     inputs = read_inputs(plan)
     corpus, sources, vectors = inputs.corpus, inputs.sources, inputs.vectors
     links, index = [inputs.key_links, inputs.known_links], None
-    ends, digests = [], []
+    previous, old_fit = plan.previous and plan.earlier(plan.previous), None
+    ends, codes = [], []
     if job.has_vectors:
         index = search_all(plan, inputs)
         ends = sort_known_pairs([t.ends for t in inputs.known], sources) if inputs.known else []
-        digests = digest_vectors(vectors) if plan.previous else index.identities
-    ties = derive(row_ties, sources, job.group_by, ends, digests)
+        codes = index.partitions
+    if (
+        previous is not None
+        and plan.previous
+        and may_continue(job, plan.previous, plan.corpus.rows)
+    ):
+        old_fit, matrices = restore_fit(previous), Matrices.of(plan.corpus, plan.claim.listing)
+        by_keys = derive(row_ties, sources, job.group_by, ends, [])
+        codes = reuse_codes(previous, old_fit, identified(matrices, matrices), by_keys, vectors)
+    ties = derive(row_ties, sources, job.group_by, ends, codes)
 
     # 2. Features turn what they know into constraints on rows.
     constraints: list[Constraint] = []
-    previous, history, carryover = None, None, Carryover()
-    if plan.previous:
-        previous, naming = plan.earlier(plan.previous), aliases(job, plan.previous, form)[0]
+    history, carryover = None, Carryover()
+    if previous is not None and plan.previous:
+        naming = aliases(job, plan.previous, form)[0]
         history = load_history(job, previous, ties, [t.dangling for t in inputs.known], naming)
         constraints.append(history.bounds)
         links, carryover = [*links, history.links], history.carryover
-        if index is not None:
-            index = continue_search(previous, history, threshold, sources, vectors, lazy(index))
+        if index is not None and old_fit is not None:
+            terms = (old_fit, threshold, sources, vectors, codes)
+            index = continue_search(previous, history, *terms, lazy(index))
     by_vectors = [plan.input(reference, reference.what) for reference in others.vectors]
     by_values = [plan.input(reference, reference.what) for reference in others.tables]
     fit, screen, matches = None, None, []

@@ -1,6 +1,8 @@
 """Why a row is where it is, and what ties it to another, from the manifests and the links."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +14,13 @@ from scipy.sparse.csgraph import breadth_first_order
 from kinsplit.core.arrays import Ints
 from kinsplit.core.errors import InputError
 from kinsplit.core.schema import REASONS
+from kinsplit.engine import Executor
+from kinsplit.engine.cluster import Client
 from kinsplit.features.history.history_files import FinishedFile
 from kinsplit.results.answers import Explanation, Link, ManifestRow
 from kinsplit.splits import reasons
 from kinsplit.splits.finished import FinishedSplit, is_hidden, partition_of
 from kinsplit.stages.publish.examples import label_text
-from kinsplit.storage import store
 from kinsplit.tables.columns import values
 
 #: A chain is sought in groups up to the first size, and the cause of an exclusion up to the second.
@@ -32,7 +35,11 @@ Step = tuple[int, int, int]
 
 
 def explain(
-    finished: FinishedSplit, vault: str | None, row_id: object, other_id: object
+    finished: FinishedSplit,
+    vault: str | None,
+    row_id: object,
+    other_id: object,
+    client: Client | None,
 ) -> Explanation:
     """Say why a row is in its set, and list its first links.
 
@@ -41,8 +48,8 @@ def explain(
     unknown id, or a group of over `MAX_CHAINED_ROWS` rows to search.
     """
     name, other_name = _id_text(row_id), None if other_id is None else _id_text(other_id)
-    with finished.reached():
-        return _Explainer(finished, vault).explain(name, other_name)
+    with finished.executors(client) as made:
+        return _Explainer(finished, vault, made.new("explain")).explain(name, other_name)
 
 
 def _id_text(value: object) -> str:
@@ -63,15 +70,21 @@ def _cells(rows: pa.Table) -> list[Cells]:
     )
 
 
-def _waves(files: list[FinishedFile], name: str) -> Iterator[tuple[FinishedFile, pa.ChunkedArray]]:
-    for start in range(0, len(files), _FILES_AT_ONCE):
-        wave = files[start : start + _FILES_AT_ONCE]
-        yield from zip(wave, store.in_threads(lambda f: f.skim([name])[0], wave), strict=True)
+def _id_index(wanted: pa.Array, table: pa.Table) -> pa.Array:
+    return pc.index_in(values.as_bytes(table["id"].combine_chunks()), wanted)
+
+
+def _has_id(wanted: pa.Array, file: FinishedFile) -> bool:
+    return bool(_id_index(wanted, file.skim(["id"])).is_valid().true_count)
+
+
+def _has_group(group: int, file: FinishedFile) -> bool:
+    return bool(pc.any(pc.equal(file.skim(["group"])[0], group)).as_py())
 
 
 class _Explainer:
-    def __init__(self, finished: FinishedSplit, vault: str | None) -> None:
-        self.finished, self.state = finished, finished.state
+    def __init__(self, finished: FinishedSplit, vault: str | None, executor: Executor) -> None:
+        self.finished, self.state, self.executor = finished, finished.state, executor
         self.files = {name: finished.under(name) for name in ("manifest", "links", "matches")}
         if vault:
             private = finished.in_vault(vault)
@@ -131,18 +144,28 @@ class _Explainer:
         shard = pc.index_in(table[f"shard{end}"], self.shards).to_numpy()
         return np.asarray(self.starts[shard] + table[f"row{end}"].to_numpy())
 
+    def _having(
+        self, files: list[FinishedFile], test: Callable[[FinishedFile], bool]
+    ) -> Iterator[FinishedFile]:
+        """The files that pass a test. Later ones are tested only if more are asked for."""
+        for wave in self.executor.waves(files):
+            yield from itertools.compress(
+                wave, self.executor.spread("skim", test, wave, _FILES_AT_ONCE)
+            )
+
     def _find(self, names: list[str]) -> dict[str, Cells]:
         wanted = pa.array([name.encode(errors="surrogateescape") for name in names], "large_binary")
-        found, example = dict[str, Cells](), ""
-        for file, ids in _waves(self.files["manifest"], "id"):
-            index = pc.index_in(values.as_bytes(ids.combine_chunks()), wanted)
-            example = example or "".join(values.as_strings(ids[:1]))
-            if index.null_count < len(index):
-                rows = _cells(file.table().filter(index.is_valid()))
-                found |= zip((names[n] for n in index.drop_null().to_pylist()), rows, strict=True)
+        files, found = self.files["manifest"], dict[str, Cells]()
+        for file in self._having(files, partial(_has_id, wanted)):
+            index = _id_index(wanted, table := file.table())
+            rows = _cells(table.filter(index.is_valid()))
+            found |= zip((names[n] for n in index.drop_null().to_pylist()), rows, strict=True)
             if len(found) == len({*names}):
                 return found
         url, lacking = self.finished.url, next(name for name in names if name not in found)
+        example = next(
+            text for file in files for text in values.as_strings(file.skim(["id"])[0][:1])
+        )
         raise InputError(f"No row of {url} has the id {lacking!r}. One has {example!r}.")
 
     def _at(self, positions: Ints) -> dict[int, Cells]:
@@ -158,11 +181,10 @@ class _Explainer:
         """The group's links or just the row's first few, and how many the row has."""
         files, at = self.files["links"], self._position(row)
         parts, left, count = list[pa.Table](), row.group_rows - 1, 0
-        for file, groups in _waves(files if left else files[:1], "group"):
-            in_group = pc.equal(groups, row.group)
-            if parts and not pc.any(in_group).as_py():
-                continue
-            table = file.table().filter(in_group)
+        for file in itertools.chain(
+            files[:1], self._having(files[1:], partial(_has_group, row.group))
+        ):
+            table = file.table().filter(pc.field("group") == row.group)
             a, b = (self._positions(table, end) for end in ("_a", "_b"))
             key = table["key"].combine_chunks().dictionary_encode()
             links = pa.table({"a": a, "b": b, "similarity": table["similarity"], "key": key})

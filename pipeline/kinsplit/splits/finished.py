@@ -7,11 +7,14 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from kinsplit.config.commands import ReadSettings
+from kinsplit.config.commands import ClusterSettings, OpenSettings, ReadSettings
 from kinsplit.config.setting_types import Path
 from kinsplit.config.settings import given
 from kinsplit.config.storage_options import SECRET_IN_URL, has_secret
 from kinsplit.core.errors import InputError, SettingsError
+from kinsplit.engine import cluster, executors
+from kinsplit.engine.cluster import Client
+from kinsplit.engine.executors import Executors
 from kinsplit.features.history.history_files import STATE, FinishedFile, State
 from kinsplit.features.series import series_log
 from kinsplit.features.vault import hidden_manifests, vault_files
@@ -47,6 +50,22 @@ class FinishedSplit:
         """Use the storage options and the patience of the settings, within a `with` statement."""
         with access.using(Session(access.of(self.settings))):
             yield
+
+    @contextmanager
+    def executors(self, client: Client | None) -> Iterator[Executors]:
+        """As `reached`, with executors: on the client or the settings' scheduler, or inline."""
+        settings = self.settings
+        assert isinstance(settings, ClusterSettings)
+        with (
+            self.reached(),
+            cluster.existing(client, settings.scheduler, settings.patience) as found,
+        ):
+            files = [*filter(None, [store.stat(self.files[REPORT].url)])] if found else []
+            if isinstance(settings, OpenSettings):
+                with executors.passing(settings.work, found, files) as made:
+                    yield made
+            else:
+                yield Executors("", found, files)
 
     @cached_property
     def state(self) -> State:

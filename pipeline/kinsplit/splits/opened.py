@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 from kinsplit.config.commands import OpenSettings
 from kinsplit.core.arrays import Ints
 from kinsplit.core.errors import InputError, KinsplitError
-from kinsplit.splits import executors
+from kinsplit.engine import executors
+from kinsplit.engine.executors import Executors
 from kinsplit.splits.corpus_join import Join
-from kinsplit.splits.executors import Executors
 from kinsplit.splits.finished import FinishedSplit
 from kinsplit.splits.sets import Sets
 from kinsplit.stages.publish import manifest

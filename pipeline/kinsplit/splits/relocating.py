@@ -9,7 +9,6 @@ import pyarrow as pa
 from kinsplit.core.arrays import Records, records
 from kinsplit.core.errors import InputError
 from kinsplit.engine import (
-    BUCKET,
     Bucket,
     Executor,
     Matches,
@@ -27,7 +26,7 @@ from kinsplit.tables.columns.definitions import Column
 
 _IN_MANIFEST = [("file", np.uint32), ("row", np.uint32)]
 #: A row of a manifest. The join fills in its position in the corpus, or `_REPEATED`.
-_ROW = np.dtype([("hash", np.uint64, 2), ("position", np.int64), *_IN_MANIFEST, BUCKET], align=True)
+_ROW = np.dtype([("hash", np.uint64, 2), ("position", np.int64), *_IN_MANIFEST], align=True)
 _REPEATED = -1
 _POSITION = "_position"
 

@@ -7,8 +7,8 @@ import pyarrow as pa
 from kinsplit.config.commands import OpenSettings
 from kinsplit.core.errors import SettingsError
 from kinsplit.core.schema import SPLITS
+from kinsplit.engine.executors import Executors
 from kinsplit.splits import corpus_join
-from kinsplit.splits.executors import Executors
 from kinsplit.splits.finished import FinishedSplit
 from kinsplit.splits.source import LocatedSet, Source, may_have_changed
 from kinsplit.tables.formats import parquet

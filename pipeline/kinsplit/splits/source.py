@@ -21,11 +21,11 @@ from kinsplit.core.errors import DeniedError, InputError, RetryError, SettingsEr
 from kinsplit.core.logs import log_event
 from kinsplit.core.spelling import folded
 from kinsplit.engine import Shuffled, Task
+from kinsplit.engine.executors import Executors
 from kinsplit.features.history.history_files import FinishedFile
 from kinsplit.features.series import siblings
 from kinsplit.splits import relocating
 from kinsplit.splits.corpus_join import Join, Part, Rows, type_of
-from kinsplit.splits.executors import Executors
 from kinsplit.splits.finished import FinishedSplit, is_hidden, partition_of
 from kinsplit.stages.ingest import side_tables, unpacking
 from kinsplit.stages.ingest.side_tables import JoinResult

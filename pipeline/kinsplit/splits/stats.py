@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 from kinsplit.config.commands import StatsSettings
 from kinsplit.core.arrays import flatten
 from kinsplit.core.errors import InputError, SettingsError
-from kinsplit.engine import Executor, Ranges, Task, cluster
+from kinsplit.engine import Executor, Ranges, Task
 from kinsplit.engine.cluster import Client
 from kinsplit.kernel import rounding
 from kinsplit.results.answers import ClassWeight, ColumnStatistics, Components, Statistics
-from kinsplit.splits import executors, moments
+from kinsplit.splits import moments
 from kinsplit.splits.corpus_join import Join, Rows, alone
 from kinsplit.splits.finished import FinishedSplit
 from kinsplit.splits.moments import Moments
@@ -49,8 +49,7 @@ def stats(finished: FinishedSplit, settings: StatsSettings, client: Client | Non
     """
     chosen, fitted_on = _chosen(finished, settings)
     sets = ["train", "validation"] if settings.with_validation else ["train"]
-    connected = cluster.existing(client, settings.scheduler, settings.patience)
-    with finished.reached(), connected as client, executors.passing(settings.work, client) as made:
+    with finished.executors(client) as made:
         executor, source, gone_rows = made.new("stats"), None, 0
         joins = alone(flatten(finished.under(f"manifest/{name}") for name in sets))
         if settings.columns or settings.pca or settings.metadata:

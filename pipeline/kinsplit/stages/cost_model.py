@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,7 @@ PARQUET_READS = 5
 #: The scratch that lasts, for each row's metadata and groups.
 ROW_SCRATCH_BYTES = 120
 #: Typical records: a hash with a position, and an edge.
-_HASHED, _EDGE = np.dtype("V32"), np.dtype("V44")
+_HASHED, _EDGE = np.dtype("V32"), np.dtype("V40")
 
 # Seconds.
 _TASK = 0.005
@@ -137,9 +138,9 @@ class CostModel:
         reads = min(outputs, records / to.buckets)
         return self.add(name, to.buckets, writes, reads, seconds + moving, size / to.buckets)
 
-    def by_hash(self, name: str, records: float) -> Step:
+    def by_hash(self, name: str, records: float, dtype: np.dtype[Any] = _HASHED) -> Step:
         """Add a shuffle of so many hashes, and the step that reads its buckets."""
-        to = Shuffle.by_hash(self.budget, _HASHED, int(records))
+        to = Shuffle.by_hash(self.budget, dtype, int(records))
         return self.shuffle(name, to, records, self.partitions, records * RECORD / 2, writes=0)
 
     def by_position(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -71,10 +71,9 @@ class Cut(IntEnum):
 class Rows:
     """Arrays with an item for each row of a partition."""
 
-    row_hash: Ints
+    files: RowFiles
     time: Ints
     classes: Array
-    lists: dict[int, Ranges]
     #: False for a filtered or train-only row.
     labelled: Mask
     filtered: Mask
@@ -93,15 +92,19 @@ class Rows:
     counted: Mask
     bounds: Records
 
+    @cached_property
+    def row_hash(self) -> Ints:
+        return self.files.load_row_hashes()
+
     def classes_of(self, rows: Ints, column: int) -> tuple[Ints, Array]:
         """List the classes that these ascending rows have in a class column.
 
         Returns two arrays with an item for each class of each row: the index in `rows`, and the
         class's hash. Only in a column with lists can a row have several or none.
         """
-        if column not in self.lists:
+        if column not in self.files.lists:
             return np.arange(len(rows)), self.classes[rows, column]
-        listed, places = scratch.load(self.lists[column], LISTED), np.full(len(self.time), -1)
+        listed, places = scratch.load(self.files.lists[column], LISTED), np.full(len(self.time), -1)
         places[rows] = np.arange(len(rows))
         index = places[listed["row"]]
         return index[index >= 0], listed["hash"][index >= 0]
@@ -188,11 +191,11 @@ class RowSource:
         if self.is_timed:
             counted &= rows["time"] != UNDATED
         rows |= {"bad": bad, "near": near, "exclusion": exclusion, "spreading": spreading}
-        return Rows(**rows, counted=counted, bounds=self._bounds(), lists=self.files.lists)
+        return Rows(self.files, **rows, counted=counted, bounds=self._bounds())
 
     def _bounds(self) -> Records:
         if self.bounds_url is None:
-            return unbounded(self.stop - self.start)
+            return np.broadcast_to(unbounded(1), self.stop - self.start)
         bounds = scratch.read_array(self.bounds_url, BOUNDS)
         if self.checked_rows:
             bounds, barred = bounds.copy(), scratch.load(self.barred_rows, INDEX)

@@ -1,7 +1,7 @@
 """Records that many tasks load whole, stored as dictionary-encoded columns.
 
 Most fields of a row or a group have few values in one partition, and many have only one. So such a
-file has a quarter of the records' size, and each field loads as a contiguous array.
+file has a quarter of the records' size, and a field with one value takes no memory.
 """
 
 from typing import Any
@@ -49,6 +49,7 @@ def read(url: str, dtype: np.dtype[Any]) -> dict[str, Array]:
         values, shape = stored.view(dtype[name].base), (rows, *dtype[name].shape)
         if len(indices):
             values = values.take(indices.view(np.min_scalar_type(len(values) - 1)))
-        result[name] = np.full(shape, values[0]) if len(values) == 1 else values.reshape(shape)
-        result[name].flags.writeable = False
+        result[name] = np.broadcast_to(
+            values[0] if len(values) == 1 else values.reshape(shape), shape
+        )
     return result

@@ -112,17 +112,26 @@ def batches(ranges: Iterable[RecordRange], max_records: int) -> Iterator[Ranges]
         yield batch
 
 
-def serialised(table: pa.Table) -> memoryview:
+def serialised(table: pa.Table, codec: str | None = None) -> memoryview:
     """Return the table as an Arrow IPC stream."""
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
+    sink, options = (
+        pa.BufferOutputStream(),
+        pa.ipc.IpcWriteOptions(compression=codec, use_threads=False),
+    )
+    with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
         writer.write_table(table)
     return memoryview(sink.getvalue())
 
 
+def parsed(data: Bytes) -> pa.Table:
+    """Return the table that `serialised` was given."""
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    return pa.ipc.open_stream(pa.py_buffer(data), options=options).read_all()
+
+
 def write_table(url: str, table: pa.Table) -> None:
-    write(url, serialised(table))
+    write(url, serialised(table, "lz4"))
 
 
 def read_table(url: str) -> pa.Table:
-    return pa.ipc.open_stream(pa.py_buffer(read(url))).read_all()
+    return parsed(read(url))

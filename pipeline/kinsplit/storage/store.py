@@ -266,13 +266,17 @@ def read_ranges(ranges: Sequence[tuple[str, int, int]], dtype: np.dtype[Any]) ->
     return buffer.view(dtype)
 
 
-def _new_file(path: Path) -> BinaryIO:
+def _in_folder(path: Path, make: Callable[[], T]) -> T:
     # Another driver may remove the folder while it is empty.
     for _ in range(3):
         with suppress(FileNotFoundError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            return path.open("wb")
-    return path.open("wb")
+            return make()
+    return make()
+
+
+def _new_file(path: Path) -> BinaryIO:
+    return _in_folder(path, lambda: path.open("wb"))
 
 
 @contextmanager
@@ -340,6 +344,19 @@ def create(url: str, data: bytes, *, is_durable: bool = True) -> bytes:
         return data
 
     return _put(url, request)
+
+
+def create_copy(source: str, url: str, data: bytes) -> bytes:
+    """Like `create`, with the `data` that `source` holds. On a disk, that is a hard link."""
+    if protocol(url):
+        create(url, data)
+        return read(url)
+    access.check_not_ended()
+    with open(source, "rb") as file, suppress(FileExistsError):
+        os.fsync(file)
+        _in_folder(Path(url), partial(os.link, source, url))
+        return data
+    return read(url)
 
 
 def write_latest(url: str, make: Callable[[], bytes]) -> None:

@@ -128,7 +128,7 @@ class _Describer(NamedTuple):
     def vectors(self, what: str, listed: Sequence[ListedFile]) -> ReferenceVectors:
         if matrices := self.headers.reference_matrices.get(what):
             filled = [(file.name, m) for file, m in zip(listed, matrices, strict=True) if m.rows]
-            shards = [Shard(name, m.url, [0, m.rows], pa.schema([])) for name, m in filled]
+            shards = [Shard(name, m.url, [0, m.rows], pa.schema([]), {}) for name, m in filled]
             table = _filled(what, Table(shards, self.corpus.partition_rows))
             found = in_matrices([matrix for _, matrix in filled])
         else:

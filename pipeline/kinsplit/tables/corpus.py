@@ -79,14 +79,15 @@ def corpus_of(
     """
     listing = headers.listing
 
-    def table(what: str, listed: Sequence[ListedFile]) -> Table:
-        found = headers.table(listed, tuning.partition_rows)
+    def table(what: str, listed: Sequence[ListedFile], joined_bytes: int = 0) -> Table:
+        found = headers.table(listed, tuning.partition_rows, joined_bytes)
         if not 0 < (rows := sum(shard.rows for shard in found.shards)) <= MAX_ROWS:
             count = f"{rows:,} rows, and the limit is {MAX_ROWS:,}" if rows else "no rows"
             raise InputError(f"{what}: the shards hold {count}.")
         return found
 
-    metadata = table(f"--metadata {settings.metadata[0]}", listing.metadata)
+    joined_bytes = sum(headers.table(listed).row_bytes for listed in listing.joins)
+    metadata = table(f"--metadata {settings.metadata[0]}", listing.metadata, joined_bytes)
     sides = [
         NamedTable(url.rpartition("/")[2].partition(".")[0], table(f"--join {url}", listed))
         for url, listed in zip(settings.join, listing.joins, strict=True)

@@ -91,7 +91,7 @@ class Frame:
         assert isinstance(column, DerivedColumn)
         key = (column.expression, id(column.inputs))
         if key not in self._derived:
-            inputs = {name: self.input(source, kind) for name, source, kind in column.inputs}
+            inputs = {name: self.input(source, kind) for name, source, kind, _ in column.inputs}
             with self.naming(column, "Correct the row, or let try(...) make it null"):
                 cells = expressions.evaluate(
                     column.expression, inputs, self.passes_where, column.zone
@@ -110,10 +110,10 @@ def frames(
     wanted = {(c.table, c.name) for c in definitions.stored_in([*view.columns, *view.where])}
     names = sorted(name for table, name in wanted if table == view.table)
     sides = {n: scratch.read_table(joined[n - 1]) for n in {n for n, _ in wanted} - {view.table}}
-    at = 0
+    at, used = 0, definitions.used_fields([*view.columns, *view.where], view.table)
     for part in partition.parts:
         start = part.start
-        for rows, batch in part.read(names, batch_rows):
+        for rows, batch in part.read(names, batch_rows, used):
             stored = {(view.table, name): batch[name] for name in names}
             for n, name in wanted - stored.keys():
                 stored[n, name] = sides[n][name].slice(at, rows).combine_chunks()

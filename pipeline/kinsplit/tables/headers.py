@@ -2,26 +2,40 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import pairwise
 
 import pyarrow as pa
 
 from kinsplit.config.job import Job
 from kinsplit.core.errors import InputError, SettingsError
-from kinsplit.core.spelling import matching
+from kinsplit.core.spelling import folded, matching
 from kinsplit.engine.executor import Executor
-from kinsplit.storage import store
+from kinsplit.engine.inline import InlineExecutor
 from kinsplit.tables import text_copies
 from kinsplit.tables.columns import definitions
 from kinsplit.tables.formats import file_types, npy, npz, parquet
 from kinsplit.tables.formats.file_types import Format
 from kinsplit.tables.formats.npy import Matrix
-from kinsplit.tables.formats.parquet import Batch
+from kinsplit.tables.formats.parquet import SHORT_BYTES, Batch, Width
 from kinsplit.tables.listing import ListedFile, Listing
-from kinsplit.tables.shards import Shard, Table, hive_partitions, usual_partition_rows
+from kinsplit.tables.shards import (
+    MAX_HELD_BYTES,
+    Shard,
+    Table,
+    hive_partitions,
+    row_memory,
+    usual_partition_rows,
+)
 from kinsplit.tables.text_copies import Contents, Request
 
 _CUT_ROWS = 2**16
 _SAMPLED_SHARDS = 8
+#: A Parquet shard is copied if one of its row groups has long values of this size.
+_MAX_GROUP_BYTES = 2**27
+#: The files whose headers are read at once, by one process.
+_FILES_AT_ONCE = 16
+_INLINE = InlineExecutor("plan", "")
 
 
 @dataclass(frozen=True)
@@ -38,87 +52,129 @@ class Headers:
     reference_matrices: dict[str, list[Matrix]]
     #: Whether the rows and columns of some text shards are guesses.
     is_guess: bool
+    embedding_column: str | None
 
-    def table(self, listed: Sequence[ListedFile], partition_rows: int | None = None) -> Table:
-        """Make a table of those of the listed shards that have rows."""
-        shards = [shard for file in listed if (shard := self.shards[file]).rows]
-        return Table(shards, partition_rows or usual_partition_rows(sum(s.rows for s in shards)))
+    def table(
+        self, listed: Sequence[ListedFile], partition_rows: int | None = None, joined_bytes: int = 0
+    ) -> Table:
+        """Make a table of the listed shards with rows. Each row will get `joined_bytes` more."""
+        table = Table([shard for file in listed if (shard := self.shards[file]).rows], 1)
+        usual = usual_partition_rows(table.rows, table.row_bytes + joined_bytes)
+        return Table(table.shards, partition_rows or usual)
 
-    @property
-    def text_urls(self) -> list[str]:
-        """The URL of each text shard, once."""
-        return list({shard.url: None for shard in self.shards.values() if shard.is_text})
+    @cached_property
+    def copied_urls(self) -> list[str]:
+        """The URL of each shard whose columns must be copied, once."""
+        return list({shard.url: None for shard in self.shards.values() if _needs_copy(shard)})
 
     def with_text_copied(self, executor: Executor) -> "Headers":
         """Copy the text shards into the executor's scratch, and return the exact headers."""
-        urls = self.text_urls
+        urls = self.copied_urls
         return self.copied(text_copies.copy_all(executor, urls, self.request) if urls else [])
 
     def copied(self, contents: Sequence[Contents]) -> "Headers":
-        """Replace the guesses with what copying found in each of `text_urls`."""
-        found, schemas = dict(zip(self.text_urls, contents, strict=True)), _Schemas()
-        exact = {
-            listed: schemas.text_shard(listed, found[shard.url]) if shard.url in found else shard
-            for listed, shard in self.shards.items()
-        }
+        """Replace the guesses with what copying found in each of `copied_urls`."""
+        found, schemas = (
+            dict(zip(self.copied_urls, contents, strict=True)),
+            _Schemas(self.request, self.embedding_column),
+        )
+        exact = dict(self.shards)
+        for listed, shard in self.shards.items():
+            if (copy := found.get(shard.url)) and shard.is_text:
+                exact[listed] = schemas.text_shard(listed, copy)
+            elif copy:
+                exact[listed] = shard._replace(cuts=copy.cuts, copies=copy.copies)
         return replace(self, shards=exact, is_guess=False)
 
 
-class _Schemas(dict[tuple[pa.Schema, tuple[bool, ...]], pa.Schema]):
-    """Shards share one copy of each schema. Arrow's equality overlooks the fields' metadata."""
+def _needs_copy(shard: Shard) -> bool:
+    if shard.is_text or not shard.row_bytes:
+        return shard.is_text
+    has_images = any(width.row_bytes > MAX_HELD_BYTES for width in shard.widths.values())
+    rows = max((stop - start for start, stop in pairwise(shard.cuts)), default=0)
+    return rows * shard.row_bytes > _MAX_GROUP_BYTES and not has_images
+
+
+class _Schemas:
+    """Makes shards, which share one copy of each schema."""
+
+    def __init__(self, request: Request, embedding_column: str | None) -> None:
+        self._names = {*map(folded, request.missing)} - {folded(embedding_column or "")}
+        self._known: dict[tuple[pa.Schema, tuple[bool, ...]], pa.Schema] = {}
 
     def shared(self, url: str, schema: pa.Schema) -> pa.Schema:
         more = [(n, pa.string()) for n in hive_partitions(url) if not matching(n, schema.names)]
-        full = pa.schema([*schema, *more])
-        return self.setdefault((full, tuple(bool(field.metadata) for field in full)), full)
+        full = pa.schema([*schema, *more]) if more else schema
+        # Arrow's equality overlooks the fields' metadata.
+        return self._known.setdefault((full, tuple(bool(field.metadata) for field in full)), full)
 
     def text_shard(self, listed: ListedFile, found: Contents, sample: Batch | None = None) -> Shard:
-        url = listed.file.url
+        url, sizes = listed.file.url, found.row_bytes.items()
         schema = self.shared(url, pa.schema((name, pa.string()) for name in found.header))
-        return Shard(listed.name, url, found.cuts, schema, found.types, found.copies, sample)
+        widths = {
+            n: Width(size) for n, size in sizes if size > SHORT_BYTES and folded(n) in self._names
+        }
+        return Shard(
+            listed.name, url, found.cuts, schema, widths, found.types, found.copies, sample
+        )
 
     def parquet_shard(self, listed: ListedFile) -> Shard:
         if file_types.of(url := listed.file.url) is not Format.PARQUET:
             raise InputError(f"{url} holds vectors, not a table. Use --embeddings.")
-        schema, bounds = parquet.read_footer(url)
-        return Shard(listed.name, url, _far_apart(bounds), self.shared(url, schema))
+        schema, bounds, widths = parquet.read_footer(url, self._names)
+        shard = Shard(listed.name, url, bounds, self.shared(url, schema), widths)
+        min_rows = _CUT_ROWS * row_memory(0) // row_memory(shard.row_bytes)
+        return shard._replace(cuts=_far_apart(bounds, min_rows))
 
 
-def _far_apart(bounds: list[int]) -> list[int]:
+def _far_apart(bounds: list[int], min_rows: int) -> list[int]:
     cuts = [0]
     for bound in bounds:
-        if bound - cuts[-1] >= _CUT_ROWS or bound == bounds[-1] > cuts[-1]:
+        if bound - cuts[-1] >= min_rows or bound == bounds[-1] > cuts[-1]:
             cuts.append(bound)
     return cuts
 
 
-def read_headers(job: Job, listing: Listing) -> Headers:
+def read_headers(job: Job, listing: Listing, executor: Executor = _INLINE) -> Headers:
     """Read the headers of all a job's inputs. See `headers_of`."""
     request = Request(job.encoding, definitions.mentioned(job))
-    return headers_of(listing, request, job.embedding_column)
+    return headers_of(listing, request, job.embedding_column, executor)
 
 
-def headers_of(listing: Listing, request: Request, embedding_column: str | None = None) -> Headers:
+def headers_of(
+    listing: Listing,
+    request: Request,
+    embedding_column: str | None = None,
+    executor: Executor = _INLINE,
+) -> Headers:
     """Read the header of each listed file, or raise `InputError` for one that is unreadable.
 
     Only the start of a few text shards is read, so their rows and columns may be guesses.
     """
-    matrices = _matrices(listing.embeddings, embedding_column)
-    schemas, shards, is_guess = _Schemas(), dict[ListedFile, Shard](), False
+    matrices = _matrices(executor, listing.embeddings, embedding_column)
+    schemas, shards, is_guess = (
+        _Schemas(request, embedding_column),
+        dict[ListedFile, Shard](),
+        False,
+    )
     tables, references = [listing.metadata, *listing.joins], {}
     tables.append([] if matrices else listing.embeddings)
     for what, listed in listing.others.items():
         if what.startswith("--reference-embeddings ") and not _are_tables(what, listed):
-            references[what] = _read_matrices(listed, embedding_column)
+            references[what] = _read_matrices(executor, listed, embedding_column)
         elif not what.startswith("--previous "):
             tables.append(listed)
     for table in tables:
         texts = [shard for shard in table if file_types.is_text(shard.file.url)]
         others = [shard for shard in table if not file_types.is_text(shard.file.url)]
-        shards |= dict(zip(others, store.in_threads(schemas.parquet_shard, others), strict=True))
+        read = _Schemas(request, embedding_column).parquet_shard
+        for file, shard in zip(
+            others, executor.spread("footers", read, others, _FILES_AT_ONCE), strict=True
+        ):
+            shards[file] = shard._replace(schema=schemas.shared(shard.url, shard.schema))
         guessed, is_exact = _guessed(texts, request, schemas)
         shards, is_guess = shards | guessed, is_guess or not is_exact
-    return Headers(listing, request, shards, matrices, references, is_guess)
+    return Headers(listing, request, shards, matrices, references, is_guess, embedding_column)
 
 
 def _guessed(
@@ -136,13 +192,15 @@ def _guessed(
     return shards, len(guesses) == len(texts) and all(g.is_whole for g in guesses.values())
 
 
-def _matrices(shards: Sequence[ListedFile], column: str | None) -> dict[ListedFile, Matrix]:
+def _matrices(
+    executor: Executor, shards: Sequence[ListedFile], column: str | None
+) -> dict[ListedFile, Matrix]:
     kinds = {file_types.of(shard.file.url): shard.file.url for shard in shards}
     if Format.NPY in kinds and column:
         problem = f"--embedding-column names nothing in {kinds[Format.NPY]}, which is one matrix"
         raise SettingsError(f"{problem}. Leave out --embedding-column or --embeddings.")
     if not _are_tables("--embeddings", shards):
-        return dict(zip(shards, _read_matrices(shards, column), strict=True))
+        return dict(zip(shards, _read_matrices(executor, shards, column), strict=True))
     if column:
         return {}
     url = shards[-1].file.url
@@ -157,10 +215,13 @@ def _are_tables(what: str, shards: Sequence[ListedFile]) -> bool:
     return bool(tables)
 
 
-def _read_matrices(shards: Sequence[ListedFile], member: str | None) -> list[Matrix]:
-    def read(shard: ListedFile) -> Matrix:
-        if file_types.of(shard.file.url) is Format.NPZ:
-            return npz.read_header(shard.file, member)
-        return npy.read_header(shard.file)
+def _read_matrix(member: str | None, shard: ListedFile) -> Matrix:
+    if file_types.of(shard.file.url) is Format.NPZ:
+        return npz.read_header(shard.file, member)
+    return npy.read_header(shard.file)
 
-    return store.in_threads(read, shards)
+
+def _read_matrices(
+    executor: Executor, shards: Sequence[ListedFile], member: str | None
+) -> list[Matrix]:
+    return executor.spread("matrices", partial(_read_matrix, member), shards, _FILES_AT_ONCE)

@@ -38,6 +38,12 @@ class Listing(NamedTuple):
         return [shard for files in inputs for shard in files]
 
     @property
+    def examples(self) -> list[File]:
+        """The first file of each input."""
+        inputs = (self.metadata, self.embeddings, *self.joins, *self.others.values())
+        return [shard.file for files in inputs for shard in files[:1]]
+
+    @property
     def unversioned(self) -> list[str]:
         """The shards whose store gives no version, so that a change need not show."""
         return [shard.file.url for shard in self.shards if not shard.file.version]

@@ -173,7 +173,9 @@ class Resolver:
             column = self.find(flag, name)
             column_types.check_comparable(column.what, column.kinds)
             kind = column_types.for_sql(column_types.common(column.what, column.kinds))
-            inputs.append(Input(name, column, kind))
+            inputs.append(
+                Input(name, column, kind, expressions.fields_used(flag, expression, name))
+            )
             if column.inferred and column.inferred.number_type and name.lower() not in as_text:
                 numeric.append(inputs[-1]._replace(kind=column.inferred.number_type))
         fewest_text_first = (combinations(numeric, n) for n in range(len(numeric), -1, -1))
@@ -195,14 +197,14 @@ def _check_order(flag: str, expression: str, inputs: Sequence[Input]) -> None:
     """One placeholder in each of two columns of numbers would put 1000 before 900."""
     ordered = expressions.ordered_together(flag, expression)
     texts = [i for i in inputs if i.name.lower() in ordered and values.is_text(i.kind)]
-    for name, column, _ in texts:
+    for name, column, *_ in texts:
         if column.inferred and column.inferred.has_numbers:
             problem = f"{flag} would compare the numbers in {name!r} by the alphabet"
             raise SettingsError(f"{problem}.{_why_text(texts)} If that is meant, write ::varchar.")
 
 
 def _why_text(inputs: Sequence[Input]) -> str:
-    examples = {name: column.inferred.example for name, column, _ in inputs if column.inferred}
+    examples = {name: column.inferred.example for name, column, *_ in inputs if column.inferred}
     hints = [f" {name!r} is text, such as {text!r}." for name, text in examples.items() if text]
     remedy = " Convert text with ::timestamptz, ::double or try_cast(... AS double)."
     return "".join(hints[:3]) + remedy if hints else ""

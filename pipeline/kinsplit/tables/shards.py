@@ -22,10 +22,14 @@ from kinsplit.core.spelling import matching
 from kinsplit.storage.scratch import RecordRange
 from kinsplit.tables.columns.numerals import InferredType
 from kinsplit.tables.formats import parquet
-from kinsplit.tables.formats.parquet import Batch
+from kinsplit.tables.formats.parquet import SHORT_BYTES, Batch, UsedFields, Width
 
-_MIN_PARTITION_ROWS, _USUAL_MAX_ROWS, _MAX_PARTITION_ROWS = 2**15, 2**19, 2**20
-_MANY_PARTITIONS = 4096
+_MIN_PARTITION_ROWS, _USUAL_MAX_ROWS, _MAX_PARTITION_ROWS = 2**15, 2**18, 2**20
+_MANY_PARTITIONS = 2048
+#: What a task on a partition holds for each row with short values, and its copies of longer ones.
+_ROW_MEMORY_BYTES, _VALUE_COPIES = 600, 8
+#: Larger values are no ids, keys or labels, but images. No task holds more than a batch of them.
+MAX_HELD_BYTES = 2**14
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -58,23 +62,23 @@ class ShardPart(NamedTuple):
     url: str
     start: int
     stop: int
-    #: Where the rows of a text shard were copied to. Before that, its first few.
+    #: Where the rows were copied to. For a text shard that is not copied yet, its first few.
     copies: Sequence[RecordRange | Batch] | None = None
 
-    def read(self, names: Sequence[str], batch_rows: int) -> Iterator[Batch]:
+    def read(self, names: Sequence[str], batch_rows: int, used: UsedFields) -> Iterator[Batch]:
         """Yield the named columns in batches. A column that the shard lacks is null."""
-        for rows, columns in self._stored(names, batch_rows):
+        for rows, columns in self._stored(names, batch_rows, used):
             for name in {*names} - columns.keys():
                 columns[name] = pa.repeat(pa.scalar([None, *in_folders(self.url, name)][-1]), rows)
             yield Batch(rows, columns)
 
-    def _stored(self, names: Sequence[str], batch_rows: int) -> Iterator[Batch]:
+    def _stored(self, names: Sequence[str], batch_rows: int, used: UsedFields) -> Iterator[Batch]:
         in_place = [RecordRange(self.url, self.start, self.stop)]
         for part in in_place if self.copies is None else self.copies:
             if isinstance(part, Batch):
                 yield part
             elif names:
-                yield from parquet.read_batches(part.url, names, *part[1:], batch_rows)
+                yield from parquet.read_batches(part.url, names, *part[1:], batch_rows, used)
             else:
                 yield Batch(part.stop - part.start, {})
 
@@ -88,8 +92,11 @@ class Shard(NamedTuple):
     cuts: list[int]
     #: Includes the columns that its folders give it.
     schema: pa.Schema
-    #: For a text shard: the type of each wanted column, and the copy that begins at each cut.
+    #: Those of the wanted columns that are not short, by their paths. Vectors are not among them.
+    widths: Mapping[str, Width]
+    #: For a text shard: the type of each wanted column.
     inferred_types: Mapping[str, InferredType] | None = None
+    #: If its columns are copied: the copy that begins at each cut.
     copies: Sequence[str] = ()
     #: For a text shard that is not copied yet.
     sample: Batch | None = None
@@ -101,6 +108,12 @@ class Shard(NamedTuple):
     @property
     def is_text(self) -> bool:
         return self.inferred_types is not None
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of a row's long values, which tasks hold for a whole partition."""
+        sizes = (width.row_bytes for width in self.widths.values())
+        return sum(size - SHORT_BYTES for size in sizes if size <= MAX_HELD_BYTES)
 
     def part(self, start: int, stop: int) -> ShardPart:
         """Say where to read rows `start` to `stop` of this shard."""
@@ -133,15 +146,23 @@ class Partition(NamedTuple):
         return names.take(index), pa.array(np.concatenate(rows))
 
 
-def usual_partition_rows(rows: int) -> int:
+def row_memory(row_bytes: int) -> int:
+    """Return the memory that a task on a partition needs for each row, given `Shard.row_bytes`."""
+    return _ROW_MEMORY_BYTES + _VALUE_COPIES * row_bytes
+
+
+def usual_partition_rows(rows: int, row_bytes: int = 0) -> int:
     """Choose the size of a table's partitions. A million rows get 8 partitions.
 
-    More partitions keep more workers busy, but each costs a task in every step.
+    More partitions keep more workers busy, but each costs a task in every step. Rows with long
+    values get partitions that take no more memory than those of short ones.
     """
     partitions = 2 * max(1, math.ceil(math.sqrt(rows) / 250))
-    # The largest partitions need workers of over 1 GiB, so only the largest corpora get them.
+    # The largest partitions need workers of about 1 GiB, so only the largest corpora get them.
     max_rows = np.clip(rows // _MANY_PARTITIONS, _USUAL_MAX_ROWS, _MAX_PARTITION_ROWS)
-    return int(np.clip(-(-rows // partitions), _MIN_PARTITION_ROWS, max_rows))
+    # In powers of two, so that another writer of the same rows seldom changes the partitions.
+    max_rows >>= math.ceil(math.log2(row_memory(row_bytes) / _ROW_MEMORY_BYTES))
+    return int(min(max(-(-rows // partitions), _MIN_PARTITION_ROWS), max_rows))
 
 
 @dataclass(frozen=True)
@@ -159,6 +180,10 @@ class Table:
     @property
     def rows(self) -> int:
         return int(self.starts[-1])
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return max((shard.row_bytes for shard in self.shards), default=0)
 
     @cached_property
     def schemas(self) -> dict[pa.Schema, Shard]:

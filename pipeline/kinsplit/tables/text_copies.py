@@ -1,9 +1,11 @@
 """Text shards, which can be read only from their start, and do not say how many rows they have.
 
 The plan guesses from the first lines of a few. The text stage then reads each once, and copies
-the job's columns into Parquet files in the work folder.
+the job's columns into Parquet files in the work folder. It does the same for a Parquet shard whose
+row groups are so large that each of many partitions would have to read most of one.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -46,6 +48,8 @@ class Contents(NamedTuple):
     header: list[str]
     types: dict[str, InferredType]
     copies: list[str]
+    #: The mean size of each wanted column's values.
+    row_bytes: dict[str, int]
 
 
 class Guess(NamedTuple):
@@ -62,6 +66,7 @@ class _Survey:
     rows: int = 0
     header: list[str] = field(default_factory=list)
     forms: dict[str, dict[str, str]] = field(default_factory=dict)
+    sizes: Counter[str] = field(default_factory=Counter)
     backslashes: dict[str, Literal["as escapes", "as text"]] = field(default_factory=dict)
 
     def add(self, url: str, chunk: Chunk) -> None:
@@ -72,6 +77,7 @@ class _Survey:
         else:
             self.header = chunk.header
         for name, cells in chunk.columns.items():
+            self.sizes[name] += cells.nbytes
             found = self.forms.get(name, {}) | ({"nested": ""} if name in chunk.nested else {})
             self.forms[name] = numerals.with_forms(found, cells, self.request.missing[name])
             if chunk.has_escapes is not None and pc.any(pc.match_substring(cells, "\\")).as_py():
@@ -82,7 +88,8 @@ class _Survey:
             name: numerals.infer_type(found)._replace(backslashes=self.backslashes.get(name, ""))
             for name, found in self.forms.items()
         }
-        return Contents(cuts, self.header, types, copies)
+        sizes = {name: size // max(1, self.rows) for name, size in self.sizes.items()}
+        return Contents(cuts, self.header, types, copies, sizes)
 
 
 def _through(url: str, request: Request, use: Callable[[Lines, Iterator[Chunk]], T]) -> T:
@@ -119,11 +126,25 @@ def guess(file: File, request: Request) -> Guess:
 
 
 def copy_all(executor: Executor, urls: Sequence[str], request: Request) -> list[Contents]:
-    """Copy the requested columns of each text shard into Parquet files, in one task each."""
+    """Copy the requested columns of each shard into Parquet files, in one task each."""
     return executor.map("copy", _copy, [(url, request) for url in urls])
 
 
 def _copy(task: Task, url: str, request: Request) -> Contents:
+    return (_copy_text if file_types.is_text(url) else _copy_parquet)(task, url, request)
+
+
+def _copy_parquet(task: Task, url: str, request: Request) -> Contents:
+    cuts, copies, rows = [0], list[str](), parquet.read_footer(url).bounds[-1]
+    for count, columns in parquet.read_batches(url, [*request.missing], 0, rows, rows, {}):
+        cuts.append(cuts[-1] + count)
+        copies.append(task.url(f"{len(copies)}.parquet"))
+        distinct = {folded(name): (name, cells) for name, cells in columns.items()}
+        parquet.write(copies[-1], dict(distinct.values()))
+    return Contents(cuts, [], {}, copies, {})
+
+
+def _copy_text(task: Task, url: str, request: Request) -> Contents:
     def use(_: Lines, chunks: Iterator[Chunk]) -> Contents:
         seen, cuts, copies = _Survey(request), [0], list[str]()
         held, size = list[Chunk](), 0

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from kinsplit.kernel import rounding
-from kinsplit.stages.neighbors import ivf, probe_margin, quantization
+from kinsplit.stages.neighbors import ivf, probe_margin, quantization, tiles
 from kinsplit.stages.neighbors.ivf import Probing
 from tests import corpora
 
@@ -61,3 +61,19 @@ def test_the_chosen_reach_gives_the_recall_on_real_pairs(parents):
         assert np.mean(met) == pytest.approx(recall, abs=0.03)
         costs.append(copies)
     assert costs[0] < costs[1]
+
+
+@pytest.mark.parametrize("decay", [0, 1])
+def test_the_learned_limits_keep_real_pairs_and_reject_more_of_the_others(decay):
+    rng = np.random.default_rng(0)
+    x = corpora.unit(corpora.unrelated(rng, 6000, 96) * np.arange(2, 98) ** (-decay / 2))
+    quantizer, _, _ = fitted(x[:3000], 1)
+    shares = probe_margin.limit_shares(x[:3000], quantizer, 0.9, 0.99)
+    limits = tiles.prefilter(quantizer, 0.9, 16, (shares[15], shares[-1])).limits
+    assert limits.sketch < 0.85 * quantizer.likely_limit(0.9)
+    a, b = (
+        quantizer.encode(v)[0].astype(int) for v in (x[3000:], corpora.turned(rng, x[3000:], 0.9))
+    )
+    distances = np.cumsum((a - b) ** 2, axis=1)
+    assert np.mean((distances[:, 15] <= limits.sketch) & (distances[:, -1] <= limits.code)) > 0.99
+    assert probe_margin.limit_shares(x[:3000], quantizer, 0.9, 1).min() == 1

@@ -67,6 +67,11 @@ def move(to, is_wanted, source="train"):
     return damage
 
 
+def all_alone(output):
+    for path in output.glob("manifest/*/*"):
+        edit(path, lambda rows: [row | {"group_rows": 1} for row in rows])
+
+
 DAMAGE = {
     "lost row": (lambda out: edit(first_file(out, "train"), lambda r: r[1:]), "lose or repeat"),
     "repeated row": (
@@ -78,6 +83,7 @@ DAMAGE = {
     "other split": (rewrite(split="test"), "another split"),
     "other group": (rewrite(group=5), "other groups"),
     "other size": (rewrite(group_rows=9), "size"),
+    "all alone": (all_alone, "a row outside it"),
     "needless reason": (rewrite(reason="gap"), "reasons"),
     "no reason": (move("excluded", lambda row: True), "reasons"),
     "leak": (move("test", lambda row: row["group_rows"] == 2), "crosses two splits"),

@@ -148,3 +148,18 @@ def test_what_assign_can_foresee_is_refused_before_the_seal(
         split(with_giant, group_by="key", validation_size=0, seal="exact-any-cost", **settings)
     assert "assign" in steps.stages
     assert "seal" not in steps.stages
+
+
+def test_a_chain_that_the_search_cut_in_many_places_takes_few_rounds(split, tmp_path):
+    rng = np.random.default_rng(0)
+    chain = [corpora.unrelated(rng, 1)]
+    for _ in range(599):
+        chain.append(corpora.turned(rng, chain[-1], 0.901))
+    x = np.concatenate([*chain, corpora.unrelated(rng, 400)])
+    corpus = corpora.write(tmp_path, x, is_test=np.arange(1000) == 0)
+    settings = {"test_where": "is_test", "validation_size": 0, "max_excluded_share": 1}
+    result = split(
+        corpus, Tuning(exact_rows=0, cell_rows=50), search_recall=0.9, **settings
+    ).check()
+    assert result["group_rows"][0] == 600
+    assert 4 <= result.report.guarantee.seal_rounds <= 8

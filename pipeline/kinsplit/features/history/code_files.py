@@ -114,7 +114,7 @@ def _as_column(codes: Codes) -> pa.Array:
     return pa.Array.from_buffers(pa.binary(codes.shape[1]), len(codes), [None, data])
 
 
-def _codes_in(table: pa.Table) -> Codes:
+def codes_in(table: pa.Table) -> Codes:
     column = table["code"].combine_chunks()
     length = column.type.byte_width
     data = np.frombuffer(column.buffers()[1], np.int8, len(column) * length, column.offset * length)
@@ -132,14 +132,14 @@ def _as_deleted(
 
 def _fetch(source: CodeFile, bucket: Bucket, dtype: np.dtype[Any]) -> Records:
     wanted = bucket.load()
-    codes = _codes_in(source.file.table()).take(wanted["row"], axis=0)
+    codes = codes_in(source.file.table()).take(wanted["row"], axis=0)
     return _as_deleted(dtype, wanted, codes, source.quantizer)
 
 
 def _read_deleted(file: FinishedFile, dtype: np.dtype[Any]) -> Records:
     table = file.table()
     fields = {"signature": table["signature"].to_numpy(), "quantizer": table["coder"].to_numpy()}
-    return records(dtype, hash=history_files.hashes_in(table), code=_codes_in(table), **fields)
+    return records(dtype, hash=history_files.hashes_in(table), code=codes_in(table), **fields)
 
 
 def unlisted(task: Task, matches: Matches) -> Ranges:

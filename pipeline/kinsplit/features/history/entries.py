@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from kinsplit.core.arrays import Mask, Records, first_equal, run_heads
 from kinsplit.features.history import history_files
@@ -52,7 +53,12 @@ def files(previous: Previous) -> list[EntryFile]:
 
 def read(source: EntryFile) -> Records:
     """Return a file's `ENTRY` records, with each one's position and the place of its code."""
-    entries = history_files.entries_in(table := source.file.table())
+    return of_table(source, source.file.table())
+
+
+def of_table(source: EntryFile, table: pa.Table) -> Records:
+    """The same, for a file that has been read."""
+    entries = history_files.entries_in(table)
     has_gaps = "position" in table.column_names
     entries["position"] = table["position"] if has_gaps else source.start + np.arange(len(entries))
     coded = np.flatnonzero(entries["has_code"])

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from kinsplit.core.arrays import Array, Records, records
 from kinsplit.core.errors import InputError
-from kinsplit.engine import BUCKET, Ranges
+from kinsplit.engine import Ranges
 from kinsplit.stages.neighbors.quantization import LENGTHS, padded
 from kinsplit.stages.publish import manifest
 from kinsplit.stages.publish.output_files import OutputFile
@@ -51,7 +51,6 @@ ENTRY = np.dtype(
         #: If it `has_code`: the file of `CODES`, counted over all that are read, and the row there.
         ("code_file", np.uint32),
         ("code_row", np.uint32),
-        BUCKET,
         ("cell", np.int32),
         ("place", np.int8),
         ("limit", np.int8),
@@ -97,7 +96,7 @@ def deleted_dtype(dimensions: int) -> np.dtype[Any]:
     0.
     """
     words = [("hash", np.uint64, 2), ("signature", np.uint64), ("quantizer", np.uint64)]
-    return np.dtype([*words, ("code", np.int8, stored_length(dimensions)), BUCKET], align=True)
+    return np.dtype([*words, ("code", np.int8, stored_length(dimensions))], align=True)
 
 
 class DeletedCodes(NamedTuple):
@@ -174,6 +173,8 @@ class State(BaseModel):
     former_keys: dict[str, list[str]] = {}
     #: The rows of a partition that one file of `CODES` covers. Format 1 has no such file.
     code_file_rows: int = 2**16
+    #: The first position of each matrix of vectors, by a digest of its URL, version and layout.
+    matrices: dict[str, int] = {}
 
 
 class FinishedFile(NamedTuple):

@@ -16,7 +16,6 @@ from kinsplit.core.arrays import Records, find, flatten, records
 from kinsplit.core.errors import InputError
 from kinsplit.core.spelling import quoted
 from kinsplit.engine import (
-    BUCKET,
     Bucket,
     Executor,
     MapOutputs,
@@ -42,14 +41,14 @@ from kinsplit.stages.neighbors.cell_shuffle import CELL, NO_CELL
 from kinsplit.storage import scratch
 from kinsplit.tables.columns import values
 
-_ROW = np.dtype([("hash", np.uint64, 2), *IDENTITY.descr, ("position", np.int64), BUCKET], True)
+_ROW = np.dtype([("hash", np.uint64, 2), *IDENTITY.descr, ("position", np.int64)], True)
 #: What is sent to a row's partition. A row of a broken group gets a second, with `position` alone.
 _REPLY = np.dtype(
-    [("position", np.int64), BUCKET, ("cell", CELL), ("bounds", BOUNDS), ("prior", PRIOR)], True
+    [("position", np.int64), ("cell", CELL), ("bounds", BOUNDS), ("prior", PRIOR)], True
 )
 #: A row of an old group: its position then, and now unless it is absent or changed.
-_MEMBER = np.dtype([("group", np.int64), ("old", np.int64), ("new", np.int64), BUCKET], align=True)
-_LINK = np.dtype([("group", np.int64), ("link", forest.LINK), BUCKET], align=True)
+_MEMBER = np.dtype([("group", np.int64), ("old", np.int64), ("new", np.int64)], align=True)
+_LINK = np.dtype([("group", np.int64), ("link", forest.LINK)], align=True)
 #: The bounds that an id keeps while it is absent.
 _LASTING = ("place", "limit", "used", "fold")
 
@@ -171,7 +170,7 @@ def _no_match(executor: Executor, previous: Previous, source: RowSource) -> Inpu
 
 
 def _send_rows(task: Task, ties: RowTies, to: Shuffle) -> MapOutputs:
-    identities, source = ties.identities(task), ties.source
+    (identities, _), source = ties.identities(task), ties.source
     rows = records(_ROW, hash=source.files.load_hashes(), position=source.partition.positions)
     rows["digest"], rows["signature"] = identities["digest"], identities["signature"]
     return to.write(task, rows)

@@ -14,7 +14,7 @@ from kinsplit.core.counts import added_counts
 from kinsplit.core.digests import digest
 from kinsplit.core.schema import EXCLUDED, SPLITS, TRAIN
 from kinsplit.engine import Bucket, Executor, MapOutputs, Ranges, Shuffle, Task, stage
-from kinsplit.features.history import code_files, history_files, key_names, stored_fit
+from kinsplit.features.history import code_files, history_files, key_names, reused_codes, stored_fit
 from kinsplit.features.history.absent_ties import trained_values
 from kinsplit.features.history.code_files import PartitionCodes, files_per_partition
 from kinsplit.features.history.history_files import ENTRY, MAX_CARRIED_ROWS, NO_DIGEST, Proof, State
@@ -196,6 +196,7 @@ def _state(
         typings=corpus.bindings.typings,
         key_forms=sorted({corpus.bindings.key_form, *(previous.key_forms if previous else ())}),
         code_file_rows=file_rows,
+        matrices=reused_codes.Matrices.of(corpus, chain.listing).stored(),
         former_keys=key_names.former_names(job, previous),
     )
 
@@ -224,10 +225,11 @@ def _places(rows: Members, placed: Records, keeps_sets: bool) -> tuple[Array, Ar
     return place, limit
 
 
-def _entries(task: Task, given: _Rows, rows: Members, placed: Records, keeps_sets: bool) -> Records:
+def _entries(
+    identities: Records, given: _Rows, rows: Members, placed: Records, keeps_sets: bool
+) -> Records:
     split, is_giant = placed["split"], rows.group_rows > MAX_CARRIED_ROWS
     is_carried = (rows.group_rows > 1) & ~is_giant & bool(given.ties.vectors)
-    identities = given.ties.identities(task)
     entries = records(
         ENTRY,
         hash=given.source.files.load_hashes(),
@@ -257,7 +259,8 @@ def _write_rows(
 ) -> _PartitionFiles:
     """Stage a partition's entries and codes. With a vault, `by_id` shuffles the hidden ones."""
     source, rows, placed = given.source, given.source.load(), given.source.placement()
-    entries = _entries(task, given, rows, placed, assignment.keeps_sets)
+    identities, of_vectors = given.ties.identities(task)
+    entries = _entries(identities, given, rows, placed, assignment.keeps_sets)
     split, is_hidden, is_bridged = placed["split"].copy(), placed["hidden"].copy(), bridged(rows)
     changes = Counter(bridged=int(is_bridged.sum()))
     if given.prior_url:
@@ -272,6 +275,13 @@ def _write_rows(
             task, output, given.codes, entries, rows.bad, is_hidden
         )
     table = history_files.of_entries(entries)
+    if given.codes:
+        kept, sums = (
+            np.flatnonzero((entries["digest"] != NO_DIGEST) & ~is_hidden),
+            np.zeros_like(of_vectors),
+        )
+        sums[kept] = reused_codes.block_sums(kept, of_vectors[kept])
+        table = table.append_column(reused_codes.BLOCK_SUM, [sums])
     if by_id:
         table = table.append_column("position", [source.partition.positions]).filter(~is_hidden)
         unplaced = entries.compress(is_hidden)

@@ -25,6 +25,7 @@ _FIELDS = as_array(
     search_sketch=int,
     seal_sketch=int,
     fresh_probing=_Probing,
+    search_shares=tuple[float, ...],
 )
 _FIT: TypeAdapter[Fit] = TypeAdapter(Annotated[Fit, _FIELDS])
 

@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.core.arrays import Records, flatten, hash64
+from kinsplit.core.arrays import Array, Records, flatten, hash64
 from kinsplit.engine import Bucket, Executor, Ranges, Shuffle, Task, stage
-from kinsplit.kernel.signatures import IDENTITY, identities
+from kinsplit.kernel.signatures import IDENTITY
+from kinsplit.kernel.vector_digests import DIGEST
 from kinsplit.stages.components.key_lookup import KeySalts
 from kinsplit.stages.components.known_pairs import END
 from kinsplit.stages.members import RowSource
+from kinsplit.stages.neighbors.encoding import CodeFiles
 from kinsplit.storage import scratch
-from kinsplit.tables.vectors import Vectors
 
 
 class RowTies(NamedTuple):
@@ -27,40 +28,37 @@ class RowTies(NamedTuple):
     known: Ranges
     vectors: Ranges
 
-    def identities(self, task: Task) -> Records:
-        """Return each row's `IDENTITY`, whose digest covers its keys and known pairs too.
+    def digests(self, task: Task) -> Array:
+        """Return what each row's keys and known pairs add to the digest of its vector."""
+        keyed, start = self.source.keyed(), self.source.start
+        digests, values = np.zeros(self.source.stop - start, DIGEST), KeySalts(self.keys).of(keyed)
+        np.add.at(digests, keyed["position"] - start, hash64(values[:, 0], 0))
+        for ends in task.stream(self.known, END):
+            np.add.at(digests, ends["position"] - start, hash64(ends["hash"], 0))
+        return digests
+
+    def identities(self, task: Task) -> tuple[Records, Array]:
+        """Return each row's `IDENTITY` with the `digests` added, and its vector's digest alone.
 
         Without vectors all are zero, since no work is worth reusing.
         """
         if not self.vectors:
-            return np.zeros(self.source.stop - self.source.start, IDENTITY)
-        result, keyed = scratch.load(self.vectors, IDENTITY), self.source.keyed()
-        digests, values = result["digest"], KeySalts(self.keys).of(keyed)[:, 0]
-        np.add.at(digests, keyed["position"] - self.source.start, hash64(values, 0))
-        for ends in task.stream(self.known, END):
-            np.add.at(digests, ends["position"] - self.source.start, hash64(ends["hash"], 0))
-        return result
+            result = np.zeros(self.source.stop - self.source.start, IDENTITY)
+            return result, result["digest"]
+        result = scratch.load(self.vectors, IDENTITY)
+        of_vectors = result["digest"].copy()
+        result["digest"] += self.digests(task)
+        return result, of_vectors
 
 
 def row_ties(
-    sources: Sequence[RowSource], keys: Sequence[str], known: list[Ranges], vectors: list[Ranges]
+    sources: Sequence[RowSource], keys: Sequence[str], known: list[Ranges], files: list[CodeFiles]
 ) -> list[RowTies]:
-    """Return each partition's ties. `known` and `vectors` have an item for each, or are empty."""
+    """Return each partition's ties. `known` and `files` have an item for each, or are empty."""
     return [
-        RowTies(source, keys, known[n] if known else [], vectors[n] if vectors else [])
+        RowTies(source, keys, known[n] if known else [], files[n].identities if files else [])
         for n, source in enumerate(sources)
     ]
-
-
-@stage("digests")
-def digest_vectors(executor: Executor, vectors: Sequence[Vectors]) -> list[Ranges]:
-    """Return, for each partition, the stored `IDENTITY` records of its vectors."""
-    return executor.each("read", _digest, vectors)
-
-
-def _digest(task: Task, vectors: Vectors) -> Ranges:
-    chunks = vectors.stream(0, vectors.rows, task.budget.task_bytes)
-    return task.put(np.concatenate([identities(stored) for _, stored in chunks]))
 
 
 @stage("pairs")

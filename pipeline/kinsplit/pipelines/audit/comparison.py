@@ -9,7 +9,7 @@ from kinsplit.config.inspections import Audit
 from kinsplit.config.tuning import Tuning
 from kinsplit.core.arrays import INDEX, Array, Mask, flatten, records, uniform
 from kinsplit.core.schema import EXCLUDED, TRAIN
-from kinsplit.engine import BUCKET, Bucket, Executor, Loop, Ranges, Task, stage
+from kinsplit.engine import Bucket, Executor, Loop, Ranges, Task, stage
 from kinsplit.pipelines.audit.given_sets import splits_of
 from kinsplit.results.inspection_reports import Disagreements
 from kinsplit.stages.bounds import is_held_out
@@ -29,7 +29,7 @@ from kinsplit.tables.corpus import Corpus
 
 #: A row, and one that it is tied to. `key` and `similarity` are as in a link.
 _TIE_FIELDS = [("position", np.int64), ("partner", np.int64), ("similarity", np.float64)]
-TIE = np.dtype([*_TIE_FIELDS, ("key", np.int32), ("partner_split", np.int8), BUCKET], align=True)
+TIE = np.dtype([*_TIE_FIELDS, ("key", np.int32), ("partner_split", np.int8)], align=True)
 
 
 class SealOptions(NamedTuple):

@@ -15,7 +15,6 @@ from kinsplit.core.errors import InputError
 from kinsplit.core.schema import EXCLUDED, SPLITS
 from kinsplit.core.spelling import folded, matching, quoted
 from kinsplit.engine import (
-    BUCKET,
     Bucket,
     Executor,
     MapOutputs,
@@ -51,9 +50,7 @@ _NAMES = (
 )
 _CODES = {name: code for code, names in enumerate(_NAMES) for name in names}
 #: A row of `--splits`. The join changes its position from that in the table to that in the corpus.
-_LISTED = np.dtype(
-    [("hash", np.uint64, 2), ("position", np.int64), ("split", np.int8), BUCKET], align=True
-)
+_LISTED = np.dtype([("hash", np.uint64, 2), ("position", np.int64), ("split", np.int8)], align=True)
 
 
 class GivenSets(NamedTuple):

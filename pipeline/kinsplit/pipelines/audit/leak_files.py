@@ -8,7 +8,6 @@ import pyarrow as pa
 from kinsplit.core.arrays import Records, find, flatten, records
 from kinsplit.core.schema import SPLITS
 from kinsplit.engine import (
-    BUCKET,
     Bucket,
     Executor,
     MapOutputs,
@@ -25,7 +24,7 @@ from kinsplit.stages.publish import link_files, manifest
 from kinsplit.stages.publish.output_files import StagedFile
 from kinsplit.storage import scratch
 
-_WANTED = np.dtype([("position", np.int64), ("partition", np.uint32), BUCKET])
+_WANTED = np.dtype([("position", np.int64), ("partition", np.uint32)])
 
 
 @stage("publish")

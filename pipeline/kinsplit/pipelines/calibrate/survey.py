@@ -113,7 +113,7 @@ def _combine(scale: Scale, is_all: bool, parts: list[_Part]) -> _Part:
 
 def _values(source: MemberSource, rows: Members, scale: Scale) -> Array:
     """Return hashes of each row's label and keys, as (rows, 1 + keys). Zero is no value."""
-    values = np.zeros((len(rows.row_hash), 1 + scale.keys), np.uint64)
+    values = np.zeros((len(rows.time), 1 + scale.keys), np.uint64)
     if scale.label_column is not None:
         values[:, 0] = rows.label_hashes(scale.label_column)
     keyed = source.keyed()

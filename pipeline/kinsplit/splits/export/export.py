@@ -2,26 +2,32 @@
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from kinsplit.config import setting_types
 from kinsplit.config.commands import ExportSettings
+from kinsplit.core.arrays import flatten
 from kinsplit.core.errors import OutputTakenError, SettingsError
 from kinsplit.core.schema import EXCLUDED, SPLITS
 from kinsplit.core.spelling import folded, matching
+from kinsplit.engine.cluster import Client
+from kinsplit.engine.executors import Executors
 from kinsplit.features.vault import revealing_ids
 from kinsplit.results.answers import ExportResult
-from kinsplit.splits import executors
 from kinsplit.splits import finished as outputs
+from kinsplit.splits.corpus_join import Join
 from kinsplit.splits.export import key_lists, table_files
 from kinsplit.splits.finished import FinishedSplit
 from kinsplit.splits.sets import Sets
-from kinsplit.storage import access, store
+from kinsplit.storage import access, scratch, store
+from kinsplit.storage.store import Bytes
 from kinsplit.tables.columns import expressions, values
 from kinsplit.tables.formats import file_types
 
@@ -29,7 +35,10 @@ _SHOWS = "would show the labels that the vault hides"
 
 
 def export(
-    finished: FinishedSplit, destination: setting_types.Path, settings: ExportSettings
+    finished: FinishedSplit,
+    destination: setting_types.Path,
+    settings: ExportSettings,
+    client: Client | None,
 ) -> ExportResult:
     """Write a split's sets in `settings.format`, and return what was written.
 
@@ -39,7 +48,7 @@ def export(
     wanted = [("--columns", name) for name in settings.columns]
     wanted = [("--key", settings.key)] if settings.key else wanted
     _check_hidden(finished.report.settings, wanted)
-    with finished.reached(), executors.passing(settings.work) as made:
+    with finished.executors(client) as made:
         url = outputs.absolute("DESTINATION", destination)
         if f"{url}/".startswith(f"{finished.url}/"):
             raise SettingsError("DESTINATION must be outside the output, which never changes.")
@@ -55,7 +64,7 @@ def export(
         _check_not_telling(finished, sets, wanted)
         with tempfile.TemporaryDirectory(prefix=".kinsplit-", dir=parent) as temporary:
             draft = Path(temporary, Path(url).name)
-            rows = _write(draft, finished, settings, sets)
+            rows = _write(draft, finished, settings, sets, made)
             files = [draft] if draft.is_file() else [f for f in draft.rglob("*") if f.is_file()]
             if is_local:
                 os.replace(draft, url)
@@ -108,8 +117,12 @@ def _upload(files: dict[Path, str]) -> None:
         raise
 
 
+def _keys(schema: pa.Schema, columns: list[str], join: Join) -> Iterator[Bytes]:
+    return (scratch.serialised(table.select(columns)) for table in join.batches(schema))
+
+
 def _write(
-    path: Path, finished: FinishedSplit, settings: ExportSettings, sets: Sets
+    path: Path, finished: FinishedSplit, settings: ExportSettings, sets: Sets, made: Executors
 ) -> dict[str, int]:
     """Returns the rows of each set that was written."""
     report, is_csv = finished.report, settings.format == "csv"
@@ -117,20 +130,30 @@ def _write(
     rows = {name: count for name, count in left if count}
 
     columns = ["shard", "row", sets.schema.names[-1] if settings.key else "id"]
-    keyed = {name: (table.select(columns) for table in sets.batches(name)) for name in rows}
+    joins, keys = (
+        {name: sets.find(name).joins for name in rows},
+        partial(_keys, sets.schema, columns),
+    )
+    keyed = {
+        n: map(scratch.parsed, made.new("export").stream("keys", keys, joins[n])) for n in rows
+    }
 
     if is_csv and path.suffix.lower() == ".csv":
-        tables = (table for name in rows for table in sets.batches(name))
-        table_files.write_csv(path, sets.schema, tables, settings)
+        table_files.write_csv(
+            made.new("export"), path, sets.schema, flatten(joins.values()), settings
+        )
         return rows
     path.mkdir()
     if is_csv:
         for name in rows:
-            table_files.write_csv(path / f"{name}.csv", sets.schema, sets.batches(name), settings)
+            file = path / f"{name}.csv"
+            table_files.write_csv(made.new("export"), file, sets.schema, joins[name], settings)
     elif settings.format == "huggingface":
         for name in rows:
-            filled = (t.drop_columns(["split", "reason"]) for t in sets.batches(name) if len(t))
-            table_files.write_parquet(path / "data" / name, filled)
+            folder = path / "data" / name
+            table_files.write_parquet(
+                made.new("export"), folder, sets.schema, joins[name], rows[name]
+            )
         assert report.guarantee
         card = table_files.dataset_card(rows, report.guarantee.statement)
         (path / "README.md").write_text(card, encoding="utf-8")

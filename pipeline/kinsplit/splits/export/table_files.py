@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,6 +12,9 @@ import pyarrow.parquet as pq
 
 from kinsplit.config.commands import ExportSettings
 from kinsplit.core.errors import InputError
+from kinsplit.engine import Executor
+from kinsplit.splits.corpus_join import Join
+from kinsplit.storage.store import Bytes
 from kinsplit.tables.columns import column_types, sql, values
 
 #: What a spreadsheet leaves alone: it begins with a letter, and is no truth value and no date.
@@ -22,7 +26,8 @@ _FORMULA = r"^\s*([=+@]\s*\S|-.*[(|!=+*^&])"
 _NUMBER = r"^\s*[-+][\d.,]+([eE][-+]?\d+)?\s*$"
 #: A spreadsheet keeps 15 digits.
 _EXACT_BELOW = 10**15
-_FILE_BYTES = 2**28
+#: A Parquet file ends after about so many rows, or bytes of Arrow data.
+_FILE_ROWS, _FILE_BYTES = 2**20, 2**27
 
 
 def _as_text(column: pa.ChunkedArray) -> pa.Array:
@@ -60,46 +65,64 @@ def _refuse_formulas(what: str, cells: pa.Array) -> None:
         )
 
 
+def _as_csv(table: pa.Table, settings: ExportSettings, *, has_header: bool) -> Bytes:
+    names, columns = table.column_names, list(map(_as_text, table.columns))
+    named = zip(names, columns, strict=True)
+    if settings.spreadsheet:
+        columns = [_escaped(cells, is_name=name in ("id", "group")) for name, cells in named]
+        names = _escaped(pa.array(names)).to_pylist()
+    elif not settings.verbatim:
+        _refuse_formulas("The header", pa.array(names))
+        for name, cells in named:
+            _refuse_formulas(f"Column {name!r}", cells)
+    sink, options = pa.BufferOutputStream(), pyarrow.csv.WriteOptions(include_header=has_header)
+    pyarrow.csv.write_csv(pa.table(columns, names), sink, options)
+    return memoryview(sink.getvalue())
+
+
+def _csv_lines(schema: pa.Schema, settings: ExportSettings, join: Join) -> Iterator[Bytes]:
+    return (_as_csv(table, settings, has_header=False) for table in join.batches(schema))
+
+
 def write_csv(
-    path: Path, schema: pa.Schema, tables: Iterable[pa.Table], settings: ExportSettings
+    executor: Executor, path: Path, schema: pa.Schema, joins: list[Join], settings: ExportSettings
 ) -> None:
-    """Write tables as one CSV file, with lists as JSON and bytes as hex digits.
+    """Write the joins' rows as one CSV file, with lists as JSON and bytes as hex digits.
 
     Text that a spreadsheet would run raises `InputError`, unless the settings say to escape it or
     to write it as it is.
     """
-
-    def prepared(table: pa.Table) -> pa.Table:
-        names, columns = table.column_names, list(map(_as_text, table.columns))
-        named = zip(names, columns, strict=True)
-        if settings.spreadsheet:
-            columns = [_escaped(cells, is_name=name in ("id", "group")) for name, cells in named]
-            names = _escaped(pa.array(names)).to_pylist()
-        elif not settings.verbatim:
-            _refuse_formulas("The header", pa.array(names))
-            for name, cells in named:
-                _refuse_formulas(f"Column {name!r}", cells)
-        return pa.table(columns, names)
-
     with path.open("wb") as file:
         # Excel takes a file without this mark for one in a legacy encoding.
         file.write(codecs.BOM_UTF8 if settings.spreadsheet else b"")
-        pyarrow.csv.write_csv(prepared(schema.empty_table()), file)
-        for table in map(prepared, tables):
-            pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=False))
+        file.write(_as_csv(schema.empty_table(), settings, has_header=True))
+        file.writelines(executor.stream("csv", partial(_csv_lines, schema, settings), joins))
 
 
-def write_parquet(folder: Path, tables: Iterator[pa.Table]) -> None:
-    """Write tables to a new folder as `part-N.parquet`, about 256 MiB of Arrow data in each."""
-    folder.mkdir(parents=True)
-    for number, first in enumerate(tables):
-        path = folder / f"part-{number:05}.parquet"
-        with pq.ParquetWriter(path, first.schema, compression="zstd") as writer:
+def _parquet_files(schema: pa.Schema, joins: list[Join]) -> Iterator[Bytes]:
+    filled = (table for join in joins for table in join.batches(schema) if len(table))
+    tables = (table.drop_columns(["split", "reason"]) for table in filled)
+    for first in tables:
+        sink, size = pa.BufferOutputStream(), first.nbytes
+        with pq.ParquetWriter(sink, first.schema, compression="zstd") as writer:
             writer.write_table(first)
-            size = first.nbytes
             while size < _FILE_BYTES and (table := next(tables, None)) is not None:
                 writer.write_table(table)
                 size += table.nbytes
+        yield memoryview(sink.getvalue())
+
+
+def write_parquet(
+    executor: Executor, folder: Path, schema: pa.Schema, joins: list[Join], rows: int
+) -> None:
+    """Write the joins' `rows` to a new folder as `part-N.parquet`, without their split."""
+    folder.mkdir(parents=True)
+    each = max(1, len(joins) * _FILE_ROWS // rows)
+    jobs = [joins[start : start + each] for start in range(0, len(joins), each)]
+    for number, data in enumerate(
+        executor.stream("parquet", partial(_parquet_files, schema), jobs)
+    ):
+        (folder / f"part-{number:05}.parquet").write_bytes(data)
 
 
 def dataset_card(splits: Iterable[str], statement: str) -> str:

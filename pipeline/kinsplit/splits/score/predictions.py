@@ -1,26 +1,27 @@
 """Reading a table of predictions or scores, of any size, for the rows of one set."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kinsplit.core.arrays import Array, find_hashes, hash64
+from kinsplit.core.arrays import Array, Ints, find_hashes, hash64
 from kinsplit.core.digests import digest
 from kinsplit.core.errors import InputError, SettingsError
 from kinsplit.core.spelling import quoted
+from kinsplit.engine.executors import Executors
 from kinsplit.results.report import ReportWarning
 from kinsplit.splits import moments
-from kinsplit.splits.executors import Executors
 from kinsplit.tables import column_bindings, frames
 from kinsplit.tables.columns import values
 from kinsplit.tables.columns.canonical import DIFFERENCES, alike_pairs, canonical
 from kinsplit.tables.frames import View
 from kinsplit.tables.listing import absolute
 from kinsplit.tables.opening import open_table
-from kinsplit.tables.shards import Table
+from kinsplit.tables.shards import Partition, Table
 
 #: Sums of the squares of squared errors must stay finite.
 MAX_NUMBER = 1e60
@@ -123,38 +124,53 @@ def _opened(stages: Executors, flag: str, url: str, wanted: Wanted) -> tuple[Tab
     return opened.table, View([ids, column]), column.name
 
 
+class _Matched(NamedTuple):
+    """What `_summed` gives for some predictions, and those of them that are wanted."""
+
+    total: Array
+    values: pa.Array
+    #: For each of those, the row of the set, and its position among all the predictions.
+    row: Ints
+    position: Ints
+
+
+def _match(
+    view: View, hashes: Array, are_numbers: bool, is_boolean: bool, run: Partition
+) -> _Matched:
+    (ids, column), row_ids, cells = view.columns, [], []
+    for frame in frames.frames(run, view):
+        row_ids.append(frame.as_bytes(ids))
+        if are_numbers:
+            remedy = "Write every value as a plain number, such as -1319.63"
+            cells.append(pa.array(moments.numbers_in(frame, column, np.arange(frame.rows), remedy)))
+        else:
+            cells.append(as_class(values.as_bytes(frame.values(column)), is_boolean))
+    theirs, predicted = values.hash128(pa.concat_arrays(row_ids)), pa.concat_arrays(cells)
+    index, is_wanted = find_hashes(hashes, theirs)
+    found = (predicted.filter(is_wanted), index[is_wanted], run.start + np.flatnonzero(is_wanted))
+    return _Matched(_summed(theirs, predicted), *found)
+
+
 def read(stages: Executors, flag: str, url: str, wanted: Wanted) -> Predictions:
     """Read one prediction or score for each row of the set, in its order. Other ids are ignored.
 
     Raises `InputError` unless each row of the set has exactly one usable value.
     """
     table, view, name = _opened(stages, flag, url := absolute(url), wanted)
-    (ids, column), are_numbers = view.columns, wanted.are_numbers or name == "score"
+    ids, are_numbers = view.columns[0], wanted.are_numbers or name == "score"
     names = wanted.ids.combine_chunks()
     if values.is_bytes(names.type) and ids.inferred:
         # As an export spells them.
         names = values.as_hex(names)
     hashes = values.hash128(values.as_bytes(names))
-    total, found, indices, places = np.zeros(2, np.uint64), [], [], []
-    for run in table.runs:
-        row_ids, cells = [], []
-        for frame in frames.frames(run, view):
-            row_ids.append(frame.as_bytes(ids))
-            if are_numbers:
-                remedy = "Write every value as a plain number, such as -1319.63"
-                numbers = moments.numbers_in(frame, column, np.arange(frame.rows), remedy)
-                cells.append(pa.array(numbers))
-            else:
-                cells.append(as_class(values.as_bytes(frame.values(column)), wanted.is_boolean))
-        theirs, predicted = values.hash128(pa.concat_arrays(row_ids)), pa.concat_arrays(cells)
-        total += _summed(theirs, predicted)
-        index, is_wanted = find_hashes(hashes, theirs)
-        found.append(predicted.filter(is_wanted))
-        indices.append(index[is_wanted])
-        places.append(run.start + np.flatnonzero(is_wanted))
-        if sum(map(len, indices)) > len(hashes):
+    parts, executor = list[_Matched](), stages.new("predictions")
+    match = partial(_match, view, hashes, are_numbers, wanted.is_boolean)
+    for runs in executor.waves(table.runs):
+        parts += executor.spread("read", match, runs)
+        if sum(len(part.row) for part in parts) > len(hashes):
             break
-    index, place = np.concatenate(indices), np.concatenate(places)
+    totals, found, indices, places = zip(*parts, strict=True)
+    index, place, total = np.concatenate(indices), np.concatenate(places), np.sum(totals, axis=0)
     predicted = pa.concat_arrays(found)
 
     def spell(row: int) -> str:

@@ -11,11 +11,12 @@ import pyarrow.compute as pc
 from kinsplit.config.commands import ScoreSettings
 from kinsplit.core.arrays import Floats, Ints, first_equal, numbered
 from kinsplit.core.errors import InputError, SettingsError
+from kinsplit.engine.cluster import Client
+from kinsplit.engine.executors import Executors
 from kinsplit.features.history.continuation import ledger_of
 from kinsplit.results.answers import Baseline, ClassScore, Estimate, Measure, Score, Tries
 from kinsplit.results.report import ReportWarning
-from kinsplit.splits import executors, moments
-from kinsplit.splits.executors import Executors
+from kinsplit.splits import moments
 from kinsplit.splits.finished import FinishedSplit, absolute
 from kinsplit.splits.score import intervals, ledger, predictions, truth
 from kinsplit.splits.score.ledger import Candidate
@@ -35,12 +36,12 @@ class _Metric(NamedTuple):
     is_share: bool = False
 
 
-def score(finished: FinishedSplit, settings: ScoreSettings) -> Score:
+def score(finished: FinishedSplit, settings: ScoreSettings, client: Client | None) -> Score:
     """Score predictions on a held-out set, and record that in the ledger.
 
     The ledger is written last, so a call that fails uses none of the test set's budget.
     """
-    with finished.reached(), executors.passing(settings.work) as made:
+    with finished.executors(client) as made:
         return _Scorer(finished, settings, made).score()
 
 

@@ -10,9 +10,9 @@ from kinsplit.config.commands import ScoreSettings
 from kinsplit.core.arrays import Ints, flatten, max_by_index, numbered
 from kinsplit.core.errors import InputError, SettingsError
 from kinsplit.engine import Executor, Ranges, Task
+from kinsplit.engine.executors import Executors
 from kinsplit.features.history.history_files import FinishedFile
 from kinsplit.splits import moments
-from kinsplit.splits.executors import Executors
 from kinsplit.splits.finished import FinishedSplit
 from kinsplit.splits.source import Source
 from kinsplit.storage import scratch

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kinsplit.core.arrays import Array, Mask, Records, flatten, hash64, records, replace
-from kinsplit.engine import BUCKET, Bucket, Executor, MapOutputs, Ranges, Shuffle, Task
+from kinsplit.engine import Bucket, Executor, MapOutputs, Ranges, Shuffle, Task
 from kinsplit.stages.components import forest
 from kinsplit.stages.components.forest import LINK, LINK_FIELDS
 from kinsplit.stages.cost_model import RECORD, CostModel
@@ -25,8 +25,8 @@ from kinsplit.storage import scratch
 from kinsplit.storage.scratch import RecordRange
 
 #: A link, and the nodes that its ends have been merged into so far.
-EDGE = np.dtype([("u", np.int64), ("v", np.int64), *LINK_FIELDS, BUCKET])
-ROOTED = np.dtype([("node", np.int64), ("root", np.int64), BUCKET])
+EDGE = np.dtype([("u", np.int64), ("v", np.int64), *LINK_FIELDS])
+ROOTED = np.dtype([("node", np.int64), ("root", np.int64)])
 #: The usual share of the edges that a round leaves.
 _CONTRACTION = 0.6
 

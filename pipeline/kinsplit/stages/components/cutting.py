@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from kinsplit.core.arrays import Records, flatten, records
-from kinsplit.engine import BUCKET, Bucket, Executor, Ranges, Shuffle, Task, stage
+from kinsplit.engine import Bucket, Executor, Ranges, Shuffle, Task, stage
 from kinsplit.stages.bounds import Mark
 from kinsplit.stages.components.forest import BY_PAIR, LINK
 from kinsplit.stages.members import GROUP, Cut, MemberSource
 from kinsplit.storage import columns, scratch
 
-_SHUFFLED = np.dtype([("link", LINK), BUCKET], align=True)
+_SHUFFLED = np.dtype([("link", LINK)], align=True)
 
 
 class Pieces(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from kinsplit.core.arrays import Array, Ints, Records, find, records, run_starts
 from kinsplit.core.counts import added_counts
 from kinsplit.core.schema import NO_REASON
-from kinsplit.engine import BUCKET, Bucket, Executor, Ranges, Shuffle, Task, stage
+from kinsplit.engine import Bucket, Executor, Ranges, Shuffle, Task, stage
 from kinsplit.stages.bounds import Mark, Place, is_held_out
 from kinsplit.stages.components import contraction
 from kinsplit.stages.components.contraction import ROOTED
@@ -18,7 +18,7 @@ from kinsplit.storage import scratch
 from kinsplit.tables.columns.times import UNDATED
 
 #: The totals of some rows of a root's group, and the partition that has those rows.
-_PART = np.dtype([("root", np.int64), *GROUP_FIELDS, ("partition", np.uint32), BUCKET])
+_PART = np.dtype([("root", np.int64), *GROUP_FIELDS, ("partition", np.uint32)])
 #: How the rows' values make their group's. For any other field, the minimum counts.
 _COMBINED: dict[str, np.ufunc] = {"group_rows": np.add, "group_counted": np.add}
 _COMBINED |= {"group_fixed": np.maximum, "group_cut": np.maximum}

@@ -12,7 +12,7 @@ import pyarrow as pa
 from kinsplit.core.arrays import Array, Records, first_equal, flatten, records
 from kinsplit.core.errors import InputError
 from kinsplit.core.spelling import quoted
-from kinsplit.engine import BUCKET, Bucket, Executor, Ranges, Shuffle, Shuffled, Task, stage
+from kinsplit.engine import Bucket, Executor, Ranges, Shuffle, Shuffled, Task, stage
 from kinsplit.engine.hash_join import Matches, join_into
 from kinsplit.stages.components import forest
 from kinsplit.stages.cost_model import CostModel
@@ -26,9 +26,9 @@ from kinsplit.tables.frames import View
 from kinsplit.tables.shards import Partition
 
 #: The id in cell `cell` of the table, which has two a row, and half the hash of the id beside it.
-_CELL = np.dtype([("hash", np.uint64, 2), ("cell", np.int64), ("partner", np.uint64), BUCKET], True)
+_CELL = np.dtype([("hash", np.uint64, 2), ("cell", np.int64), ("partner", np.uint64)], True)
 #: The same with the position of the row that has the id. `hash` is the partner's.
-END = np.dtype([("position", np.int64), ("cell", np.int64), ("hash", np.uint64), BUCKET])
+END = np.dtype([("position", np.int64), ("cell", np.int64), ("hash", np.uint64)])
 #: The position for a cell that no row fits, and for one that several do.
 _UNKNOWN, _AMBIGUOUS = -1, -2
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from kinsplit.core.arrays import Array, Records, records
-from kinsplit.engine import BUCKET, Bucket, Executor, Ranges, Shuffle, Shuffled, Task
+from kinsplit.engine import Bucket, Executor, Ranges, Shuffle, Shuffled, Task
 from kinsplit.stages.ingest.row_files import RowFiles
 from kinsplit.stages.members import RowSource
 from kinsplit.tables.columns import values
@@ -14,9 +14,9 @@ from kinsplit.tables.columns.canonical import canonical_ids
 from kinsplit.tables.columns.key_values import KeyForm
 
 #: A row on its way to its partition.
-POSITION = np.dtype([("position", np.int64), BUCKET])
+POSITION = np.dtype([("position", np.int64)])
 #: The hash of a row's id.
-HASHED = np.dtype([("hash", np.uint64, 2), ("position", np.int64), BUCKET], align=True)
+HASHED = np.dtype([("hash", np.uint64, 2), ("position", np.int64)], align=True)
 
 
 def id_hashes(ids: pa.Array, form: KeyForm = "exact") -> Array:

@@ -1,20 +1,26 @@
 """The files that the rows stage stores for each partition."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from kinsplit.core.arrays import Array
-from kinsplit.storage import columns, scratch
+from kinsplit.core.arrays import Array, Ints
+from kinsplit.stages.ingest.row_hashing import row_hashes_of
+from kinsplit.storage import columns, scratch, store
 from kinsplit.storage.scratch import Ranges
 from kinsplit.tables.columns import classes
 from kinsplit.tables.columns.times import UNDATED
 
+#: The endings of the two files with the words of the ids' hashes. Most steps need neither.
+HASH_WORDS = ("low", "high")
+_WORD = np.dtype(np.uint64)
+
 
 def row_dtype(class_columns: int) -> np.dtype[Any]:
-    """Return the record of a row: its row hash, its time, its classes' hashes and its flags.
+    """Return the record of a row: its time, its classes' hashes and its flags.
 
     `classes` is zero for a class column with lists. A filtered or train-only row is never
     `labelled`, so it counts towards no size or share. `fixed` is the split whose condition the row
@@ -22,9 +28,7 @@ def row_dtype(class_columns: int) -> np.dtype[Any]:
     """
     flags = [(name, bool) for name in ("labelled", "filtered", "train_only")]
     hashes = ("classes", np.uint64, (class_columns,))
-    return np.dtype(
-        [("row_hash", np.int64), ("time", np.int64), hashes, *flags, ("fixed", np.int8)]
-    )
+    return np.dtype([("time", np.int64), hashes, *flags, ("fixed", np.int8)])
 
 
 class RowFiles(NamedTuple):
@@ -55,22 +59,27 @@ class RowFiles(NamedTuple):
         of their bins from then on.
         """
         rows = columns.read(f"{self.prefix}.rows", row_dtype(self.class_columns))
-        if self.moved_row_hashes or self.edges or self.undated_edges:
+        if self.edges or self.undated_edges:
             rows = {name: column.copy() for name, column in rows.items()}
         if self.undated_edges:
             is_within = np.searchsorted(self.undated_edges, rows["time"], "right") % 2 == 1
             rows["time"][is_within] = UNDATED
-        if self.moved_row_hashes:
-            index, row_hash = zip(*self.moved_row_hashes, strict=True)
-            rows["row_hash"][list(index)] = row_hash
         for n, edges in self.edges.items():
             column = rows["classes"][:, n]
             column[:] = classes.bin_hashes(column.view(np.float64), edges, n)
         return rows
 
+    def load_row_hashes(self) -> Ints:
+        """Return each row's row hash."""
+        row_hashes = row_hashes_of(scratch.read_array(f"{self.prefix}.low", _WORD)[:, None])
+        for row, row_hash in self.moved_row_hashes:
+            row_hashes[row] = row_hash
+        return row_hashes
+
     def load_hashes(self) -> Array:
         """Return the 128-bit hash of each id, as (rows, 2)."""
-        return scratch.read_array(f"{self.prefix}.hashes", np.dtype(np.uint64)).reshape(-1, 2)
+        reads = (partial(scratch.read_array, f"{self.prefix}.{name}", _WORD) for name in HASH_WORDS)
+        return np.stack(store.together(self.prefix, *reads), axis=1)
 
     def load_values(self) -> pa.Table:
         """Return the columns `id`, `label` if there is one, and `class_N` for each class column."""

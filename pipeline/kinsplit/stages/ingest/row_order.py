@@ -157,7 +157,7 @@ def _measure(
 ) -> list[_Evidence]:
     rows, keyed = source.load(), source.keyed()
     signals = [rows.label_hashes(column) for column in range(source.files.class_columns)]
-    by_key = np.zeros((len(source.files.keyed_rows), len(rows.row_hash)), np.uint64)
+    by_key = np.zeros((len(source.files.keyed_rows), len(rows.time)), np.uint64)
     by_key[keyed["key"], keyed["position"] - source.start] = keyed["hash"][:, 0]
     found = []
     for shard, start, stop in windows:

@@ -11,13 +11,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kinsplit.config.job import Job
-from kinsplit.core.arrays import Ints, Mask, Records, flatten, rank_within, records, run_starts
+from kinsplit.core.arrays import (
+    Ints,
+    Mask,
+    Records,
+    flatten,
+    rank_within,
+    records,
+    run_flags,
+    run_starts,
+)
 from kinsplit.core.errors import InputError
 from kinsplit.engine import Bucket, Executor, MapOutputs, Shuffle, Task, stage
 from kinsplit.stages.cost_model import PARQUET_READS, ROW_SCRATCH_BYTES, CostModel
 from kinsplit.stages.ingest import row_hashing
 from kinsplit.stages.ingest.ids import HASHED
-from kinsplit.stages.ingest.row_files import RowFiles, row_dtype
+from kinsplit.stages.ingest.row_files import HASH_WORDS, RowFiles, row_dtype
 from kinsplit.storage import scratch
 from kinsplit.tables import frames
 from kinsplit.tables.column_bindings import ColumnBindings
@@ -30,6 +39,8 @@ from kinsplit.tables.corpus import Corpus
 from kinsplit.tables.frames import Frame, View
 from kinsplit.tables.resolver import WITHOUT_IDS
 from kinsplit.tables.shards import Partition
+
+_ROW_HASH = np.dtype([("hash", np.int64)])
 
 
 class CorpusRows(NamedTuple):
@@ -72,9 +83,9 @@ class _ScanResult(NamedTuple):
 
 def _estimate(model: CostModel) -> None:
     stored = max(0, model.corpus.bytes - model.vector_bytes - model.corpus.text_bytes)
-    scan = model.on_partitions("rows/scan", 5, 0, 0.7e-6)
+    scan = model.on_partitions("rows/scan", 6, 0, 0.7e-6)
     scan.reads_input(model.shard_parts * PARQUET_READS, stored)
-    model.by_hash("rows/check-ids", model.rows)
+    model.by_hash("rows/check-ids", model.rows, _ROW_HASH)
     model.lasting_bytes += model.rows * ROW_SCRATCH_BYTES
 
 
@@ -96,7 +107,7 @@ def read_rows(
     Raises `InputError` if an id is missing or repeated, if a time is bad or ambiguous, or if no row
     passes `--where`.
     """
-    ids = replace(Shuffle.by_hash(executor.budget, HASHED, corpus.rows), stride=row_hashing.STRIDE)
+    ids = Shuffle.by_hash(executor.budget, _ROW_HASH, corpus.rows)
     scan = _ScanSpec(corpus.bindings, job.time_format, job.time_zone, ids, aliases)
     partitions = list(zip(corpus.partitions, joined, strict=True))
     scanned = executor.map("scan", _scan, [(*partition, scan) for partition in partitions])
@@ -111,12 +122,8 @@ def read_rows(
 
     files = [result.files for result in scanned]
     buckets = ids.read(executor, "ids", (result.ids for result in scanned))
-    for repeats, moved in executor.each("check-ids", _check_ids, buckets):
-        if repeats:
-            raise _repeated_id(job, corpus, joined, repeats[0])
-        for position, row_hash in moved:
-            partition, row = divmod(position, corpus.partition_rows)
-            files[partition].moved_row_hashes.append((row, row_hash))
+    if any(executor.each("check-ids", _has_collision, buckets)):
+        _resolve_collisions(executor, job, corpus, joined, files)
     edges, anomalies = {}, Anomalies()
     for n, described in enumerate(corpus.bindings.classes):
         if described.kind == "number":
@@ -127,6 +134,24 @@ def read_rows(
     undated_edges = clocks.as_edges(anomalies.undated_days, job.time_zone)
     files = [part._replace(edges=edges, undated_edges=undated_edges) for part in files]
     return CorpusRows(files, anomalies, sum(result.na_labels for result in scanned), multi_hot)
+
+
+def _resolve_collisions(
+    executor: Executor,
+    job: Job,
+    corpus: Corpus,
+    joined: Sequence[Sequence[str]],
+    files: list[RowFiles],
+) -> None:
+    """Raise `InputError` for a repeated id, or else note in `files` the row hashes that move."""
+    to = replace(Shuffle.by_hash(executor.budget, HASHED, corpus.rows), stride=row_hashing.STRIDE)
+    buckets = to.map(executor, "whole-ids", _hashed_ids, zip(files, corpus.partitions, strict=True))
+    for repeats, moved in executor.each("resolve-ids", _resolve, buckets):
+        if repeats:
+            raise _repeated_id(job, corpus, joined, repeats[0])
+        for position, row_hash in moved:
+            partition, row = divmod(position, corpus.partition_rows)
+            files[partition].moved_row_hashes.append((row, row_hash))
 
 
 def _multi_hot(bindings: ColumnBindings, scanned: Sequence[_ScanResult]) -> list[int]:
@@ -187,7 +212,7 @@ def _one_reading(job: Job, corpus: Corpus, found: list[Loose]) -> str:
 def _numbers(files: RowFiles, column: int) -> Records:
     rows = files.load()
     numbers = rows["classes"][:, column].view(np.float64)
-    candidates = records(SAMPLED, row_hash=rows["row_hash"], value=numbers)
+    candidates = records(SAMPLED, row_hash=files.load_row_hashes(), value=numbers)
     return classes.sample([candidates.compress(rows["labelled"])])
 
 
@@ -283,7 +308,6 @@ def _scan(task: Task, partition: Partition, joined: Sequence[str], scan: _ScanSp
     has_label = table["label"].is_valid().to_numpy() if bindings.label else True
     rows = records(
         row_dtype(len(bindings.classes)),
-        row_hash=row_hashing.row_hashes_of(hashes),
         time=time,
         labelled=in_where & has_label & ~passes["train_only"],
         filtered=~in_where,
@@ -300,7 +324,8 @@ def _scan(task: Task, partition: Partition, joined: Sequence[str], scan: _ScanSp
         else:
             rows["classes"][:, number] = classes.hashed(column(name), number)["hash"]
     task.put_columns("rows", rows)
-    scratch.write_array(task.url("hashes"), hashes)
+    for name, words in zip(HASH_WORDS, hashes.T, strict=True):
+        task.put_array(name, words)
 
     shown = table.select(["id", *(["label"] if bindings.label else []), *class_names])
     scratch.write_table(task.url("values"), shown.combine_chunks())
@@ -316,18 +341,25 @@ def _scan(task: Task, partition: Partition, joined: Sequence[str], scan: _ScanSp
             keyed = key_values.hashed(part_cells, parts, alias.form, alias.number, partition.start)
             aliases += task.put(keyed)
 
-    sent = records(HASHED, position=partition.positions, hash=hashes)
-    # Two copies of an id prove a repeat. Sending more could overload one bucket.
-    ordered = np.sort(hashes[:, 0])
-    if (ordered[2:] == ordered[:-2]).any():
-        sent = sent[rank_within(hashes[:, 0], hashes[:, 1]) < 2]
+    # Two copies show a collision. Sending more could overload one bucket.
+    sent = np.sort(row_hashing.row_hashes_of(hashes))
+    sent = np.delete(sent, np.flatnonzero(sent[2:] == sent[:-2])).view(_ROW_HASH)
     files = RowFiles(task.prefix, len(class_names), ranges, aliases, keyed_rows, [], lists, {})
     na_labels = column("is_na").true_count if bindings.label else 0
     outputs = scan.ids.write(task, sent)
     return _ScanResult(files, outputs, int(in_where.sum()), loose, na_labels, flag_counts)
 
 
-def _check_ids(task: Task, ids: Bucket) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
+def _has_collision(task: Task, row_hashes: Bucket) -> bool:
+    return not run_flags(np.sort(row_hashes.load()["hash"])).all()
+
+
+def _hashed_ids(files: RowFiles, partition: Partition) -> Records:
+    hashes = files.load_hashes()
+    return records(HASHED, hash=hashes, position=partition.positions)[rank_within(*hashes.T) < 2]
+
+
+def _resolve(task: Task, ids: Bucket) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
     return row_hashing.resolve_collisions(ids.load())
 
 

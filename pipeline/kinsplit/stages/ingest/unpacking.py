@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kinsplit.core.arrays import Array, Records, flatten, records
-from kinsplit.engine import BUCKET, Bucket, Budget, Executor, MapOutputs, Shuffle, Task, stage
+from kinsplit.engine import Bucket, Budget, Executor, MapOutputs, Shuffle, Task, stage
 from kinsplit.stages.cost_model import CostModel
 from kinsplit.stages.ingest import value_join
 from kinsplit.stages.ingest.value_join import Side
@@ -101,7 +101,7 @@ def unpack_vectors(executor: Executor, corpus: Corpus, joined: Sequence[Sequence
 
 def _in_row_order(budget: Budget, corpus: Corpus) -> Shuffle:
     vector = ("vector", corpus.vector_dtype, (corpus.dimensions,))
-    dtype = np.dtype([vector, ("position", np.int64), BUCKET])
+    dtype = np.dtype([vector, ("position", np.int64)])
     rows = -(-corpus.rows // budget.parts(corpus.rows * dtype.itemsize))
     return Shuffle(dtype, -(-corpus.rows // rows), 4 * budget.fan_out, "position", rows)
 

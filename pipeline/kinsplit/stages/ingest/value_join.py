@@ -24,7 +24,7 @@ from kinsplit.tables.frames import View
 from kinsplit.tables.shards import Partition, Table
 
 #: `like` is a hash of the value's canonical form, if near misses are looked for.
-_VALUE = np.dtype([("hash", np.uint64, 2), ("like", np.uint64), ("position", "i8"), BUCKET], True)
+_VALUE = np.dtype([("hash", np.uint64, 2), ("like", np.uint64), ("position", np.int64)])
 #: `slot` is a partition's start plus the index of a value among its distinct ones. For ids, which
 #: are all distinct, that is the row's position. `theirs` is the position of the row that has it.
 MATCH = np.dtype([("slot", np.int64), ("theirs", np.int64), BUCKET])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kinsplit.core.arrays import INDEX, Array, Codes, Ints, Mask, Records, records
-from kinsplit.engine import BUCKET, Bucket, Executor, MapOutputs, Ranges, Shuffle, Task, stage
+from kinsplit.engine import Bucket, Executor, MapOutputs, Ranges, Shuffle, Task, stage
 from kinsplit.kernel import panels, scan, shared_cells
 from kinsplit.stages.cost_model import READ_BYTE, RECORD, CostModel
 from kinsplit.stages.members import RowSource
@@ -21,12 +21,12 @@ from kinsplit.stages.neighbors.tiles import Prefilter
 from kinsplit.storage import scratch
 
 #: A row that must be verified in the cell at one place of its list.
-_MARK = np.dtype([("position", np.int64), ("cell", CELL), BUCKET, ("place", np.uint8)])
+_MARK = np.dtype([("position", np.int64), ("cell", CELL), ("place", np.uint8)])
 #: For estimates: seconds to compare two rows of a cell, and the factor by which cells of unequal
 #: size hold more comparisons.
-_COMPARISON_S, _SKEW = 0.4e-9, 1.3
+_COMPARISON_S, _SKEW = 0.25e-9, 1.3
 #: For estimates: the usual share of the rows that are candidates, and the cells that each needs.
-USUAL_SHARE, USUAL_CELLS = 0.45, 1.3
+USUAL_SHARE, USUAL_CELLS = 0.35, 1.3
 
 
 class Candidates(NamedTuple):
@@ -49,7 +49,7 @@ def _estimate(model: CostModel) -> None:
     model.search_comparisons = int(entries**2 / (2 * fit.cells) * (_SKEW if fit.cells > 1 else 1))
     routing = rows * (fit.code_length * READ_BYTE + routing_seconds(fit.cells, model.tuning))
     comparing = model.comparing(model.search_comparisons, _COMPARISON_S) + entries * RECORD
-    to = CellShuffle.of(model.budget, fit, rows, fit.cells_per_row)
+    to = CellShuffle.of(model.budget, fit, rows, fit.cells_per_row, fit.field)
     to.estimate(model, ("candidates/route", "candidates/compare"), rows, (routing, comparing))
     marks = Shuffle(_MARK, model.partitions, model.budget.fan_out)
     count = rows * USUAL_SHARE * USUAL_CELLS
@@ -69,7 +69,7 @@ def find_candidates(
     The sources must have their codes. `only` has each partition's rows to search among.
     """
     rows = sources[-1].stop if only is None else sum(map(scratch.count, only))
-    to = CellShuffle.of(executor.budget, fit, rows, fit.cells_per_row)
+    to = CellShuffle.of(executor.budget, fit, rows, fit.cells_per_row, fit.field)
     back = Shuffle.by_position(executor.budget, _MARK, sources)
     chosen = dict(enumerate(only or ()))
     routes = [(source, chosen.get(n), fit, to, back) for n, source in enumerate(sources)]

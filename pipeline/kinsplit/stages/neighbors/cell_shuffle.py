@@ -1,4 +1,4 @@
-"""Bringing together the rows of each IVF cell, with their codes and perhaps their vectors."""
+"""Bringing together the rows of each IVF cell, with their codes or their vectors."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ import numpy as np
 
 from kinsplit.core.arrays import Array, Ints, Records, records, run_starts
 from kinsplit.engine import BUCKET, Bucket, Budget, Executor, MapOutputs, Shuffle, Task
-from kinsplit.stages.cost_model import CostModel
+from kinsplit.stages.cost_model import CostModel, Step
 from kinsplit.stages.neighbors.fit import Fit
 from kinsplit.storage import scratch
 
@@ -32,10 +32,9 @@ class CellShuffle(NamedTuple):
     copies: float
 
     @staticmethod
-    def of(budget: Budget, fit: Fit, rows: float, per_row: float, *more: Any) -> "CellShuffle":
-        """Plan for so many rows, in `per_row` cells on average. `more` are further dtype fields."""
-        fields = [*more, fit.field, ("position", np.int64), cells_field(fit), BUCKET]
-        dtype = np.dtype(fields, align=True)
+    def of(budget: Budget, fit: Fit, rows: float, per_row: float, load: Any) -> "CellShuffle":
+        """Plan for so many rows, in `per_row` cells on average. `load` is the field to carry."""
+        dtype = np.dtype([load, ("position", np.int64), cells_field(fit), BUCKET], align=True)
         # Similar cells are neighbours, so at least half of a row's further cells need no copy.
         copies = (1 + per_row) / 2
         each = max(1, fit.cells // budget.parts(int(rows * copies) * dtype.itemsize))
@@ -48,8 +47,8 @@ class CellShuffle(NamedTuple):
 
     def send(self, task: Task, cells: Array, **by_row: Array) -> MapOutputs:
         """Write the rows to the buckets of their lists of `cells`, with their other fields."""
-        rows, bucket = _memberships(cells // self.cells)
-        return send_rows(task, self.shuffle, by_row | {"cells": cells}, rows, bucket=bucket)
+        rows, buckets = _memberships(cells // self.cells)
+        return send_rows(task, self.shuffle, by_row | {"cells": cells}, rows, buckets)
 
     def loads(self, executor: Executor, step: str, sent: Iterable[MapOutputs]) -> Iterator[Bucket]:
         """Return loads that each fit a task, such that any two rows of a bucket meet in one."""
@@ -64,21 +63,17 @@ class CellShuffle(NamedTuple):
 
     def by_cell(self, rows: Records) -> Iterator[tuple[int, Ints]]:
         """Yield each cell of the loaded rows' bucket, and the indices of its rows."""
-        members, cell = _memberships(np.where(self.are_here(rows), rows["cells"], NO_CELL))
-        starts = run_starts(cell)
-        return zip(cell[starts].tolist(), np.split(members, starts)[1:], strict=True)
+        return members_by_cell(np.where(self.are_here(rows), rows["cells"], NO_CELL))
 
     def estimate(
         self, model: CostModel, names: tuple[str, str], rows: float, seconds: tuple[float, float]
-    ) -> int:
-        """Add the step that sends so many rows, and the one that compares them.
-
-        Returns the index of the first among the model's steps.
-        """
-        first, task_bytes = len(model.steps), model.budget.task_bytes
+    ) -> Step:
+        """Add the steps that send so many rows and that compare them. Returns the first."""
+        task_bytes = model.budget.task_bytes
         size = rows / model.partitions * self.copies * self.shuffle.dtype.itemsize
         chunks = math.ceil(size / task_bytes)
-        model.add(names[0], model.partitions, chunks + 1, chunks + 2, seconds[0], size / chunks)
+        requests = (chunks + 1, chunks + 2)
+        first = model.add(names[0], model.partitions, *requests, seconds[0], size / chunks)
         outputs = model.partitions * chunks
         step = model.shuffle(names[1], self.shuffle, rows * self.copies, outputs, seconds[1])
         if step.load > task_bytes:
@@ -107,17 +102,23 @@ def _memberships(sets: Array) -> tuple[Ints, Ints]:
     return packed & 2**32 - 1, packed >> 32
 
 
+def members_by_cell(cells: Array) -> Iterator[tuple[int, Ints]]:
+    """Yield each cell in the rows' lists of `cells`, and the ascending indices of its rows."""
+    members, cell = _memberships(cells)
+    starts = run_starts(cell)
+    return zip(cell[starts].tolist(), np.split(members, starts)[1:], strict=True)
+
+
 def send_rows(
-    task: Task, to: Shuffle, by_row: dict[str, Array], rows: Ints, **by_record: Array
+    task: Task, to: Shuffle, by_row: dict[str, Array], rows: Ints, keys: Array
 ) -> MapOutputs:
     """Write a record for each of `rows`, which may repeat, without holding all the records at once.
 
-    The fields in `by_row` have a value for each row. Those in `by_record`, which must include
-    `bucket`, have one for each record.
+    The fields in `by_row` have a value for each row, and `keys` has each record's key.
     """
 
     def build(index: Ints) -> Records:
         fields = {name: values.take(rows[index], axis=0) for name, values in by_row.items()}
-        return records(to.dtype, **fields, **{name: v[index] for name, v in by_record.items()})
+        return records(to.dtype, **fields, **{to.key: keys[index]})
 
-    return to.write_built(task, by_record["bucket"], build)
+    return to.write_built(task, keys % to.buckets, build)

@@ -4,7 +4,6 @@ Costs are in processor cycles, between those of AVX2 and of VNNI. They are fixed
 processor chooses alike.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from kinsplit.core.arrays import Array, Codes, Floats, Ints, Singles
 from kinsplit.kernel import rounding
 from kinsplit.kernel.rounding import UNIT
-from kinsplit.stages.neighbors import ivf, quantization, tiles
+from kinsplit.stages.neighbors import ivf, probe_margin, quantization, tiles
 from kinsplit.stages.neighbors.quantization import Quantizer
 
 _SKETCH_STEP = 8
@@ -33,14 +32,12 @@ class Trials(NamedTuple):
 
     a: Ints
     b: Ints
-    is_exact: bool
 
 
 def trials(units: Singles, cell: Array, threshold: float) -> Trials:
     """Pair each row with the next few in the order of their cells, and drop the similar pairs.
 
-    `units` are the sample's integer unit vectors, and `cell` has each row's IVF cell. If all are in
-    cell 0, the trials stand for an exact comparison.
+    `units` are the sample's integer unit vectors, and `cell` has each row's IVF cell.
     """
     order = np.argsort(cell, kind="stable")
     ordered, a, b = units[order], [], []
@@ -49,7 +46,7 @@ def trials(units: Singles, cell: Array, threshold: float) -> Trials:
         apart = np.vecdot(ordered[lag:], ordered[:-lag]) < min(threshold, 0.999) * UNIT**2
         a.append(order[lag:][apart])
         b.append(order[:-lag][apart])
-    return Trials(np.concatenate(a), np.concatenate(b), not cell.any())
+    return Trials(np.concatenate(a), np.concatenate(b))
 
 
 def near_and_far(units: Singles, cell: Array, threshold: float) -> list[Trials]:
@@ -57,27 +54,41 @@ def near_and_far(units: Singles, cell: Array, threshold: float) -> list[Trials]:
     return [trials(units, sets, threshold) for sets in (cell, np.zeros_like(cell))]
 
 
+def shares_at(shares: Floats | None, sketch: int) -> tuple[float, ...]:
+    """Return what `tiles.prefilter` takes of the `limit_shares`, for one length of sketch."""
+    return () if shares is None else (float(shares[sketch - 1]), float(shares[-1]))
+
+
 def cheapest_sketch(
-    quantizer: Quantizer, sample: Codes, tried: Trials, threshold: float
+    quantizer: Quantizer,
+    sample: Codes,
+    tried: Trials,
+    threshold: float,
+    shares: Floats | None = None,
 ) -> tuple[float, int]:
     """Return the cycles that one comparison takes with the best sketch, and that sketch's length.
 
-    The length is 0 if a matrix product is faster than any sketch.
+    The length is 0 if a matrix product is faster than any sketch. `shares` are the `limit_shares`
+    of a comparison that need not be exact.
     """
     product = _PRODUCT_CYCLES * len(quantizer.basis) + 1
     lengths = np.arange(_SKETCH_STEP, quantizer.length + 1, _SKETCH_STEP)
     apart = (sample[tried.a].astype(np.int16) - sample[tried.b]).astype(np.float32)
     apart = apart.reshape(len(apart), len(lengths), _SKETCH_STEP)
     distances = np.einsum("ijk,ijk->ij", apart, apart).cumsum(axis=1)
-    prefilter = partial(tiles.prefilter, quantizer, threshold, is_exact=tried.is_exact)
-    passed = distances <= [prefilter(length).limits.sketch for length in lengths.tolist()]
-    shares = passed.sum(axis=0) / max(1, len(passed))
-    costs = _SKETCH_CYCLES * lengths + shares * (_SURVIVOR_CYCLES + _CODE_CYCLES * quantizer.length)
-    costs += shares[-1] * tiles.EXACT_COST * product
+    limits = [
+        tiles.prefilter(quantizer, threshold, n, shares_at(shares, n)).limits.sketch
+        for n in lengths.tolist()
+    ]
+    passed = np.sum(distances <= limits, axis=0) / max(1, len(distances))
+    costs = _SKETCH_CYCLES * lengths + passed * (_SURVIVOR_CYCLES + _CODE_CYCLES * quantizer.length)
+    costs += passed[-1] * tiles.EXACT_COST * product
     return min((product, 0), (float(costs.min()), int(lengths[costs.argmin()])))
 
 
-def cheapest_quantizer(directions: Floats, sample: Array, threshold: float) -> Quantizer:
+def cheapest_quantizer(
+    directions: Floats, sample: Array, threshold: float, recall: float = 1
+) -> Quantizer:
     """Fit a quantizer of each code length to the sample, and return the cheapest for a whole job.
 
     Longer codes cost more to make and move, and pay where short ones reject too little.
@@ -94,7 +105,9 @@ def cheapest_quantizer(directions: Floats, sample: Array, threshold: float) -> Q
         if not tried:
             cell = ivf.nearest(codes, ivf.k_means(codes, _TRIAL_CELLS))
             tried = near_and_far(units, cell, threshold)
-        near, far = (cheapest_sketch(quantizer, codes, each, threshold)[0] for each in tried)
+        shares = probe_margin.limit_shares(sample, quantizer, threshold, recall)
+        near, _ = cheapest_sketch(quantizer, codes, tried[0], threshold, shares)
+        far, _ = cheapest_sketch(quantizer, codes, tried[1], threshold)
         per_byte = _BYTE_CYCLES + _PRODUCT_CYCLES * dimensions
         cost = _NEAR_COMPARISONS * near + _FAR_COMPARISONS * far + per_byte * length
         options.append((cost, quantizer))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.core.arrays import INDEX, Codes, Ints, Mask, flatten
+from kinsplit.core.arrays import INDEX, Array, Codes, Ints, Mask, Records, flatten
 from kinsplit.engine import Executor, Ranges, Task, stage
 from kinsplit.kernel import rounding, signatures
 from kinsplit.kernel.signatures import IDENTITY
@@ -14,6 +14,7 @@ from kinsplit.kernel.vector_digests import digests
 from kinsplit.stages.cost_model import CostModel
 from kinsplit.stages.members import RowSource
 from kinsplit.stages.neighbors.fit import CellSample, Fit, expected_fit, read_quantizer
+from kinsplit.stages.neighbors.quantization import Quantizer
 from kinsplit.storage import scratch
 from kinsplit.tables.vectors import Vectors
 
@@ -78,11 +79,26 @@ def encode_vectors(
     """Encode every row, and set aside the codes of the `sample` that the cells are trained on."""
     terms = (quantizer_url, sample, with_identities)
     jobs = [(*job, *terms) for job in zip(sources, vectors, strict=True)]
-    files, points = zip(*executor.map("encode", _encode, jobs), strict=True)
+    files, points = zip(*executor.map("encode", encode_partition, jobs), strict=True)
     return Encoded([*files], flatten(points))
 
 
-def _encode(
+def encode_rows(
+    quantizer: Quantizer, stored: Array, with_identities: bool
+) -> tuple[Codes, Mask, Records]:
+    """Return the vectors' codes, which of them are usable, and perhaps each one's `IDENTITY`."""
+    rows, encode = len(stored), quantizer.encoder()
+    codes, is_usable = np.empty((rows, quantizer.length), np.int8), np.empty(rows, bool)
+    hashed = np.empty(rows if with_identities else 0, IDENTITY)
+    for part, units, usable in rounding.unit_slices(stored):
+        codes[part], is_usable[part] = encode(units), usable
+        if with_identities:
+            hashed["digest"][part] = digests(stored[part])
+            hashed["signature"][part] = signatures.of_units(units)
+    return codes, is_usable, hashed
+
+
+def encode_partition(
     task: Task,
     source: RowSource,
     vectors: Vectors,
@@ -90,22 +106,18 @@ def _encode(
     sample: CellSample | None,
     with_identities: bool,
 ) -> tuple[CodeFiles, Ranges]:
+    """Encode and store all of a partition's vectors. Also returns its points of the sample."""
     quantizer, rows = read_quantizer(quantizer_url), vectors.rows
-    dtype, encode = np.dtype([("code", np.int8, (quantizer.length,))]), quantizer.encoder()
-    is_usable, hashed = np.empty(rows, bool), np.empty(rows if with_identities else 0, IDENTITY)
-    row_hashes = source.files.load()["row_hash"] if sample else np.empty(0, np.int64)
-    step, files, points = task.budget.records(dtype, copies=2), [], []
+    row_hashes = source.files.load_row_hashes() if sample else np.empty(0, np.int64)
+    step = task.budget.records(np.dtype((np.int8, quantizer.length)), copies=2)
+    files, points, bad, hashed = [], [], [], []
     for first in range(0, rows, step):
-        chunk = slice(first, min(rows, first + step))
-        codes = np.empty(chunk.stop - first, dtype)
-        for start, stored in vectors.stream(first, chunk.stop, task.budget.task_bytes):
-            for part, units, usable in rounding.unit_slices(stored):
-                codes["code"][start - first :][part] = encode(units)
-                is_usable[start:][part] = usable
-                if with_identities:
-                    hashed["digest"][start:][part] = digests(stored[part])
-                    hashed["signature"][start:][part] = signatures.of_units(units)
+        spans = vectors.stream(first, min(rows, first + step), task.budget.task_bytes)
+        parts = [encode_rows(quantizer, stored, with_identities) for _, stored in spans]
+        codes, is_usable, identities = map(np.concatenate, zip(*parts, strict=True))
         files += task.put(codes)
+        bad.append(first + np.flatnonzero(~is_usable))
+        hashed.append(identities)
         if sample:
-            points += task.put(sample.of(row_hashes[chunk], codes["code"], is_usable[chunk]))
-    return CodeFiles(files, task.put(np.flatnonzero(~is_usable)), task.put(hashed)), points
+            points += task.put(sample.of(row_hashes[first : first + step], codes, is_usable))
+    return CodeFiles(files, *(task.put(np.concatenate(parts)) for parts in (bad, hashed))), points

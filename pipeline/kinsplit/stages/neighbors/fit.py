@@ -37,7 +37,7 @@ _PARENT_FACTOR = 2
 #: A fresh row may go to this many times as many cells.
 _FRESH_FACTOR = 4
 #: Routing among all cells finds better ones, and is affordable for more cells than fitting is.
-_FLAT_ROUTING_FACTOR = 4
+_FLAT_ROUTING_FACTOR = 2
 #: Cells grow by up to this factor before they are routed in two levels.
 _GROWTH = 2.5
 _POINT = np.dtype([("row_hash", np.int64), ("code", np.int8, ivf.DIMENSIONS), BUCKET])
@@ -60,6 +60,8 @@ class Fit(NamedTuple):
     seal_sketch: int
     #: The probing of a fresh row, which must find old rows in their nearest cells.
     fresh_probing: Probing
+    #: The `shares` of the search's prefilter. With one cell there are none, so it is exact.
+    search_shares: tuple[float, ...] = ()
 
     @property
     def field(self) -> tuple[str, str, tuple[int]]:
@@ -77,9 +79,8 @@ class Fit(NamedTuple):
         return Cells(saved["parents"], parent_probing, saved["centroids"], saved["starts"])
 
     def search_prefilter(self, threshold: float) -> tiles.Prefilter:
-        """Return the prefilter for the rows of one cell. It is exact if there is only one cell."""
-        is_exact = self.cells == 1
-        return tiles.prefilter(self.quantizer(), threshold, self.search_sketch, is_exact=is_exact)
+        """Return the prefilter for the rows of one cell."""
+        return tiles.prefilter(self.quantizer(), threshold, self.search_sketch, self.search_shares)
 
 
 class CellSample(NamedTuple):
@@ -257,7 +258,7 @@ def train_cells(
 
 def _draw(task: Task, files: RowFiles, vectors: Vectors, plan: _Plan) -> tuple[Ranges, Ranges]:
     """Store a partition's vectors of the sample's first part, and of its second."""
-    row_hashes, part_limit = files.load()["row_hash"], plan.part_share * 2.0**63
+    row_hashes, part_limit = files.load_row_hashes(), plan.part_share * 2.0**63
     rows = np.flatnonzero(row_hashes < 2 * part_limit)
     first, second, step = [], [], task.budget.records(plan.dtype)
     for start in range(0, len(rows), step):
@@ -286,7 +287,7 @@ def _load_part(ranges: Ranges, plan: _Plan) -> Array:
 def _fit_quantizer(task: Task, first: Ranges, second: Ranges, plan: _Plan) -> str:
     directions = principal_directions(rounding.integer_units(_load_part(second, plan))[0])
     stored = _load_part(first, plan)
-    quantizer = code_lengths.cheapest_quantizer(directions, stored, plan.threshold)
+    quantizer = code_lengths.cheapest_quantizer(directions, stored, plan.threshold, plan.recall)
     parents = ivf.k_means(quantizer.encode(stored)[0], plan.parents)
     scale = {"centre": quantizer.centre, "gain": quantizer.gain, "stretch": quantizer.stretch}
     return _write(task.url("npz"), parents=parents, basis=quantizer.basis, **scale)
@@ -331,17 +332,19 @@ def _choose(
     aim = ((1 + recall) / 2, _FRESH_FACTOR * max_cells)
     fresh, _ = probe_margin.min_probing(pairs, tree, *aim, one_sided=True)
 
+    cells, length = len(tree.centroids), quantizer.length
+    shares = probe_margin.limit_shares(stored, quantizer, threshold, recall) if cells > 1 else None
     if tuning.sketch_length is None:
         # The seal compares unrelated rows. The search compares rows of one cell, which prune worse.
         codes, units = quantizer.encode(stored)[0], rounding.integer_units(stored)[0]
         cell = tree.route(codes, ivf.ONLY_NEAREST)[0][:, 0]
         near, far = code_lengths.near_and_far(units, cell, threshold)
-        _, search = code_lengths.cheapest_sketch(quantizer, codes, near, threshold)
+        _, search = code_lengths.cheapest_sketch(quantizer, codes, near, threshold, shares)
         _, seal = code_lengths.cheapest_sketch(quantizer, codes, far, threshold)
     else:
         search = seal = min(tuning.sketch_length, quantizer.length)
     arrays = {"parents": tree.parents, "centroids": tree.centroids, "starts": tree.starts}
     parent_probing = [tree.parent_probing.margin, tree.parent_probing.max_cells]
     cells_url = _write(task.url("npz"), reach=parent_probing, **arrays)
-    cells, length = len(tree.centroids), quantizer.length
-    return Fit(url, cells_url, cells, probing, per_row, length, search, seal, fresh)
+    chosen = (length, search, seal, fresh, code_lengths.shares_at(shares, search))
+    return Fit(url, cells_url, cells, probing, per_row, *chosen)

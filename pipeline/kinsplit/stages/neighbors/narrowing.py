@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.core.arrays import Array, Ints, Records, records, run_starts
-from kinsplit.engine import BUCKET, Bucket, Executor, MapOutputs, Ranges, Shuffle, Task, stage
+from kinsplit.core.arrays import Array, Records, records
+from kinsplit.engine import Bucket, Executor, MapOutputs, Ranges, Shuffle, Task, stage
 from kinsplit.stages.ingest.ids import POSITION
 from kinsplit.stages.members import RowSource
 from kinsplit.stages.neighbors import tiles
-from kinsplit.stages.neighbors.cell_shuffle import CELL, NO_CELL, send_rows
+from kinsplit.stages.neighbors.cell_shuffle import CELL, NO_CELL, members_by_cell, send_rows
 from kinsplit.stages.neighbors.encoding import stored_codes
 from kinsplit.stages.neighbors.fit import Fit
 from kinsplit.stages.neighbors.tiles import Prefilter
@@ -43,9 +43,9 @@ def narrow_search(
     the earlier run, or `NO_CELL` if it is fresh.
     """
     budget = executor.budget
-    dtype = np.dtype([fit.field, ("position", np.int64), ("cell", CELL), BUCKET], align=True)
+    dtype = np.dtype([fit.field, ("position", np.int64), ("cell", CELL)], align=True)
     buckets = min(fit.cells, budget.parts(sources[-1].stop * dtype.itemsize))
-    to = Shuffle(dtype, buckets, 4 * budget.fan_out)
+    to = Shuffle(dtype, buckets, 4 * budget.fan_out, "cell")
     routes = [(source, cell_urls[n], fit, to) for n, source in enumerate(sources)]
     old, fresh, cells = zip(*executor.map("route", _route, routes), strict=True)
     sides = zip(to.read(executor, "old", old), to.read(executor, "fresh", fresh), strict=True)
@@ -72,28 +72,20 @@ def _route(
         cell = nearest[chunk[0] : chunk[-1] + 1]
         by_row: dict[str, Array] = {"code": codes, "position": source.start + chunk}
         rows = np.flatnonzero(usable & (cell != NO_CELL))
-        old += send_rows(task, to, by_row, rows, bucket=cell[rows] % to.buckets, cell=cell[rows])
+        old += send_rows(task, to, by_row, rows, cell[rows])
 
         rows = np.flatnonzero(cell == NO_CELL)
         cells = tree.route(codes.take(rows, axis=0), fit.fresh_probing)[0]
         cell[rows] = cells[:, 0]
         row, place = np.nonzero((cells >= 0) & usable[rows, None])
-        probed = cells[row, place]
-        fresh += send_rows(task, to, by_row, rows[row], bucket=probed % to.buckets, cell=probed)
+        fresh += send_rows(task, to, by_row, rows[row], cells[row, place])
     return old, fresh, task.put(nearest)
-
-
-def _by_cell(rows: Records) -> dict[int, Ints]:
-    order = np.argsort(rows["cell"])
-    cells = rows["cell"][order]
-    starts = run_starts(cells)
-    return dict(zip(cells[starts].tolist(), np.split(order, starts[1:]), strict=True))
 
 
 def _compare(old_rows: Bucket, fresh_rows: Bucket, prefilter: Prefilter) -> Records:
     old, fresh = old_rows.load(), fresh_rows.load()
-    is_near, old_cells = np.zeros(len(old), bool), _by_cell(old)
-    for cell, members in _by_cell(fresh).items():
+    is_near, old_cells = np.zeros(len(old), bool), dict(members_by_cell(old["cell"][:, None]))
+    for cell, members in members_by_cell(fresh["cell"][:, None]):
         left = old_cells.get(cell, members[:0])
         is_near[left] = tiles.may_pair(old["code"][left], fresh["code"][members], prefilter)
     return records(POSITION, position=old["position"][is_near])

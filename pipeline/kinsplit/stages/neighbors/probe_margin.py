@@ -1,8 +1,8 @@
-"""Choosing the probe margin from the sample: how far past its nearest cell a row is searched."""
+"""What the sample says of pairs: in which cells they meet, and how far apart their codes are."""
 
 import numpy as np
 
-from kinsplit.core.arrays import Array, Codes
+from kinsplit.core.arrays import Array, Codes, Floats
 from kinsplit.kernel import rounding
 from kinsplit.stages.neighbors.ivf import Cells, Probing
 from kinsplit.stages.neighbors.quantization import Quantizer
@@ -10,6 +10,8 @@ from kinsplit.stages.neighbors.quantization import Quantizer
 #: In scores, of which a row and the centroid in its very direction have about 20,000.
 _MAX_MARGIN = 8000
 _TRIALS = 4096
+#: Each limit on code distances may lose this part of the pairs that the cells may lose.
+_LOST_BY_LIMIT = 0.25
 
 
 def trial_pairs(sample: Array, quantizer: Quantizer, threshold: float) -> tuple[Codes, Codes]:
@@ -26,6 +28,21 @@ def trial_pairs(sample: Array, quantizer: Quantizer, threshold: float) -> tuple[
     turned = (threshold / np.sqrt(xx))[:, None] * x
     turned += (np.sqrt(1 - threshold**2) / across)[:, None] * (away - (xa / xx)[:, None] * x)
     return quantizer.encode(sample[:_TRIALS])[0], quantizer.encode(turned.astype(sample.dtype))[0]
+
+
+def limit_shares(sample: Array, quantizer: Quantizer, threshold: float, recall: float) -> Floats:
+    """Return, for each length of sketch from 1 up, the share of `likely_limit` that pairs stay in.
+
+    That limit allows for a pair whose whole difference lies in the sketch. Real pairs differ in the
+    other coordinates too, and more so than `trial_pairs` do.
+    """
+    if recall == 1:
+        return np.ones(quantizer.length)
+    a, b = trial_pairs(sample, quantizer, threshold)
+    distances = np.cumsum((a.astype(np.int32) - b) ** 2, axis=1)
+    reached = np.quantile(distances, 1 - _LOST_BY_LIMIT * (1 - recall), axis=0, method="higher")
+    shares: Floats = np.minimum(1, reached / quantizer.likely_limit(threshold))
+    return shares
 
 
 def min_probing(

@@ -30,17 +30,13 @@ class Index(NamedTuple):
     #: For each partition, each row's nearest `CELL`.
     cells: list[Ranges]
 
-    @property
-    def identities(self) -> list[Ranges]:
-        return [files.identities for files in self.partitions]
-
 
 def _estimate(model: CostModel) -> None:
     rows, per_row = model.rows * candidates.USUAL_SHARE, candidates.USUAL_CELLS
     to = CellShuffle.of(model.budget, expected_fit(model), rows, per_row, model.vectors.field)
-    seconds = (rows * model.corpus.dimensions * ENCODING_S, rows * per_row * 2 * RECORD)
-    first = to.estimate(model, ("search/fetch", "search/verify"), rows, seconds)
-    model.reads_vectors(model.steps[first], int(rows))
+    seconds = (rows * RECORD, rows * (model.corpus.dimensions * ENCODING_S + per_row * 2 * RECORD))
+    fetch = to.estimate(model, ("search/fetch", "search/verify"), rows, seconds)
+    model.reads_vectors(fetch, int(rows))
 
 
 @stage("search", _estimate)
@@ -81,16 +77,15 @@ def _fetch(
         copies = np.flatnonzero(first != np.arange(len(first)))
         links.append(forest.pair_links(positions[first[copies]], positions[copies], 1.0))
         cells[copies] = NO_CELL
-        # The stored codes of scattered rows would cost a pass over all of them.
-        codes = fit.quantizer().encode(stored)[0]
-        sent += to.send(task, cells, vector=stored, code=codes, position=positions)
+        sent += to.send(task, cells, vector=stored, position=positions)
     return sent, task.put(np.concatenate(links))
 
 
 def _verify(task: Task, load: Bucket, to: CellShuffle, fit: Fit, threshold: float) -> Ranges:
     rows, prefilter = load.load(), fit.search_prefilter(threshold)
     stored, positions, sets = rows["vector"], rows["position"], np.arange(len(rows))
-    codes, links = rows["code"], [records(forest.LINK, a=[])]
+    # Making the codes again costs less than moving them.
+    codes, links = fit.quantizer().encode(stored)[0], [records(forest.LINK, a=[])]
     for _, members in to.by_cell(rows):
         side = Side(codes[members], members, lambda _: stored)
         for a, b, similarity, *_ in dense_clusters.connect(side, prefilter, sets):

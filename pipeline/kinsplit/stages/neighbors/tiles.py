@@ -4,7 +4,8 @@ Sketches reject most comparisons, full codes nearly all the rest, and float64 de
 reject too little, a float32 matrix product takes their place. The pairs are the same either way.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -36,19 +37,18 @@ class Prefilter(NamedTuple):
 
 
 def prefilter(
-    quantizer: Quantizer, threshold: float, sketch: int, *, is_exact: bool = True
+    quantizer: Quantizer, threshold: float, sketch: int, shares: Sequence[float] = ()
 ) -> Prefilter:
     """Return the limits on code distances beyond which two rows are no pair.
 
-    `sketch` is the number of coordinates that are compared first. A prefilter that is not exact
-    may, very rarely, reject a pair, and leaves far fewer candidates to check.
+    `sketch` is the number of coordinates that are compared first. With the two `shares` of the
+    likely limit that a pair's sketches and codes stay in, it is not exact. It may then, rarely,
+    reject a pair, and leaves far fewer candidates to check.
     """
-    sketch_limit = quantizer.limit(threshold, sketch)
-    code_limit = quantizer.limit(threshold, quantizer.length)
-    if not is_exact:
-        code_limit = quantizer.likely_limit(threshold)
-        sketch_limit = min(sketch_limit, code_limit)
-    return Prefilter(threshold, sketch, Limits(sketch_limit, code_limit))
+    limits = [quantizer.limit(threshold, used) for used in (sketch, quantizer.length)]
+    for n, share in enumerate(shares):
+        limits[n] = min(limits[n], math.ceil(share * quantizer.likely_limit(threshold)))
+    return Prefilter(threshold, sketch, Limits(*limits))
 
 
 @dataclass(frozen=True)

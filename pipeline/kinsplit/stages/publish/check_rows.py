@@ -14,14 +14,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kinsplit.config.job import Job
-from kinsplit.core.arrays import INDEX, Array, Mask, flatten, records
+from kinsplit.core.arrays import INDEX, Array, Mask, flatten
 from kinsplit.core.schema import EXCLUDED, NO_REASON, REASON_CODES, REASONS, SPLITS, TRAIN
 from kinsplit.engine import Bucket, Ranges, Task
 from kinsplit.results.report import Coverage
 from kinsplit.stages.bounds import Place, is_held_out
 from kinsplit.stages.members import Members, PlacedSource
 from kinsplit.stages.publish import check_ties, class_balance, coverage, manifest
-from kinsplit.stages.publish.check_ties import TieOutputs, TieShuffles, require
+from kinsplit.stages.publish.check_ties import TieChecks, TieOutputs, require
 from kinsplit.stages.publish.manifest import PrivateFile
 from kinsplit.stages.publish.output_files import StagedFile
 from kinsplit.stages.sampling.assignment import Assignment
@@ -68,7 +68,7 @@ def check_partition(
     output: str,
     assignment: Assignment,
     is_screened: bool,
-    ties: TieShuffles,
+    ties: TieChecks,
 ) -> CheckResult:
     """Check a partition's staged manifests, count their rows, and start the checks of ties.
 
@@ -100,16 +100,16 @@ def check_partition(
     require(np.array_equal(group, members.group), f"{name} have other groups than were sealed")
     unsealed, keyed = ~members.bad, source.keyed()
     unsealed[scratch.load(staged.sealed, INDEX)] = False
-    rows = records(
-        check_ties.GROUP_PART,
-        group=group,
-        stated_rows=group_rows,
-        rows=np.eye(len(SPLITS), dtype=np.uint32).take(split, axis=0),
-        unsealed=unsealed,
-        shown=~is_hidden,
-        limit=members.bounds["limit"],
-        fold=fold,
-    )
+    rows = {
+        "group": group,
+        "stated_rows": group_rows,
+        "split": split,
+        "unsealed": unsealed,
+        "shown": ~is_hidden,
+        "has_root": group == members.row_hash,
+        "limit": members.bounds["limit"],
+        "fold": fold,
+    }
 
     scored = {n: split == SPLITS.index(n) for n in job.held_out_sets} | {"folds": fold >= 0}
     parts = {part: split == code for code, part in enumerate(SPLITS[:EXCLUDED])}

@@ -3,15 +3,15 @@
 Every check here raises `BrokenPromiseError` if it fails.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.core.arrays import Ints, Records, records, run_starts
+from kinsplit.core.arrays import Array, Ints, Records, records, run_starts
 from kinsplit.core.errors import BrokenPromiseError
 from kinsplit.core.schema import EXCLUDED, SPLITS, TEST, TRAIN
-from kinsplit.engine import BUCKET, Bucket, Budget, MapOutputs, Ranges, Shuffle, Task
+from kinsplit.engine import Bucket, Budget, MapOutputs, Ranges, Shuffle, Task
 from kinsplit.stages.components.forest import LINK
 from kinsplit.stages.components.key_links import first_with_value
 from kinsplit.stages.members import RowSource
@@ -25,20 +25,19 @@ GROUP_PART = np.dtype(
         ("rows", np.uint32, len(SPLITS)),
         ("unsealed", bool),
         ("shown", bool),
+        #: Whether one of them has the group's number as its row hash.
+        ("has_root", bool),
         #: The latest split that earlier runs allow all of them.
         ("limit", np.int8),
         #: The fold of its rows in train, or -1.
         ("fold", np.int8),
-        BUCKET,
     ]
 )
 #: The rows of a larger group are summed before they are sent, or it could swamp its bucket.
 _MAX_UNSUMMED_ROWS = 1000
-_VALUE = np.dtype([("hash", np.uint64, 2), ("group", np.int64), ("key", np.int32), BUCKET])
+_VALUE = np.dtype([("hash", np.uint64, 2), ("group", np.int64), ("key", np.int32)])
 #: A link, and the group of its first row. Those of the seal and of --pairs may close a cycle.
-END = np.dtype(
-    [("link", LINK), ("group", np.int64), ("in_forest", bool), ("is_hidden", bool), BUCKET]
-)
+END = np.dtype([("link", LINK), ("group", np.int64), ("in_forest", bool), ("is_hidden", bool)])
 
 
 def check_failed(fault: str) -> BrokenPromiseError:
@@ -55,23 +54,46 @@ def require(holds: bool | np.bool_, fault: str) -> None:
         raise check_failed(fault)
 
 
-class TieShuffles(NamedTuple):
-    """The shuffles that bring together the rows of a group, of a key's value and of a link."""
+class TieChecks(NamedTuple):
+    """The shuffles that bring together the rows of a group, a value or a link, and the terms."""
 
     groups: Shuffle
     values: Shuffle
     #: To the partition of a link's second row.
     links: Shuffle
+    #: Whether a held-out group may have no unsealed row, and a group in test may show no row.
+    is_sealed: bool
+    hides_test: bool
 
 
-def plan(budget: Budget, sources: Sequence[RowSource]) -> TieShuffles:
-    """Size the check's shuffles for these partitions."""
+def plan(
+    budget: Budget,
+    sources: Sequence[RowSource],
+    tied_rows: int,
+    *,
+    is_sealed: bool,
+    hides_test: bool,
+) -> TieChecks:
+    """Size the check's shuffles for these partitions, of whose rows so many are not alone."""
     key_values = sum(scratch.count(source.files.keys) for source in sources)
-    return TieShuffles(
-        Shuffle.by_hash(budget, GROUP_PART, sources[-1].stop, "group"),
+    return TieChecks(
+        Shuffle.by_hash(budget, GROUP_PART, tied_rows, "group"),
         Shuffle.by_hash(budget, _VALUE, key_values),
         Shuffle.by_position(budget, END, sources, "link.b"),
+        is_sealed,
+        hides_test,
     )
+
+
+class GroupSums(NamedTuple):
+    """The counts of some groups, of which there are `total`."""
+
+    total: int
+    #: For each split: the groups with rows there, and the sum of the squares of those rows.
+    groups: list[int]
+    squares: list[float]
+    #: The groups with a row that was not sealed.
+    unsealed: int
 
 
 class TieOutputs(NamedTuple):
@@ -80,8 +102,8 @@ class TieOutputs(NamedTuple):
     groups: MapOutputs
     values: MapOutputs
     links: MapOutputs
-    #: Each row's group, as int64, for the links that end here.
-    groups_url: str
+    #: The counts of its rows that are alone.
+    alone: GroupSums
     #: The hidden rows, as `INDEX`.
     hidden: Ranges
 
@@ -92,17 +114,31 @@ def as_ends(links: Ranges, in_forest: bool) -> Records:
 
 
 def send(
-    task: Task, ties: TieShuffles, parts: Records, start: int, keyed: Records, links: Bucket
+    task: Task,
+    ties: TieChecks,
+    rows: Mapping[str, Array],
+    start: int,
+    keyed: Records,
+    links: Bucket,
 ) -> TieOutputs:
-    """Write one partition's groups, key values and links to the shuffles.
+    """Check a partition's rows that are alone, and shuffle its other groups, values and links.
 
-    `parts` has a `GROUP_PART` for each row, from position `start` on, as the manifests have it.
-    `keyed` has the rows' `KEYED` records, and `links` the `END` records whose first row is here.
+    `rows` has the fields of `GROUP_PART` for each row, from position `start` on, as the manifests
+    have them, with `split` in place of `rows`. `keyed` has the rows' `KEYED` records, and `links`
+    the `END` records whose first row is here.
     """
-    group, is_hidden = parts["group"].copy(), ~parts["shown"]
+    group, is_hidden = rows["group"], ~rows["shown"]
+    # Row hashes are unique, and each group must have its root. So no other row is in such a group.
+    is_alone = (rows["stated_rows"] == 1) & rows["has_root"]
+    alone, tied = (
+        {n: v.take(index) for n, v in rows.items()}
+        for index in map(np.flatnonzero, (is_alone, ~is_alone))
+    )
+    in_split = np.eye(len(SPLITS), dtype=np.uint32).take(tied.pop("split"), axis=0)
+    parts = records(GROUP_PART, **tied, rows=in_split)
     is_large = parts["stated_rows"] > _MAX_UNSUMMED_ROWS
     large, sums = _by_group(parts.compress(is_large))
-    large["rows"], groups = sums, group[keyed["position"] - start]
+    large["rows"], groups = sums.T, group[keyed["position"] - start]
     values = records(_VALUE, hash=keyed["hash"], key=keyed["key"], group=groups)
     link_outputs = []
     # One row can have millions of links.
@@ -114,26 +150,28 @@ def send(
         ties.groups.write(task, parts.compress(~is_large)) + ties.groups.write(task, large),
         ties.values.write(task, _one_group_each(values)),
         link_outputs,
-        task.put_array("group", group),
+        _checked_sums(
+            alone, alone["split"] == np.arange(len(SPLITS), dtype=np.int8)[:, None], ties
+        ),
         task.put(np.flatnonzero(is_hidden)),
     )
 
 
 def _by_group(parts: Records) -> tuple[Records, Ints]:
-    """Return one record for each group, and (groups, splits) row counts. Its parts must agree."""
+    """Return one record for each group, and (splits, groups) row counts. Its parts must agree."""
     parts = parts.take(np.argsort(parts["group"]))
     starts = run_starts(parts["group"])
     sizes = run_starts(parts["group"], parts["stated_rows"])
     require(len(sizes) == len(starts), "the rows of a group disagree on its size")
     merged = parts.take(starts)
-    for name in ("unsealed", "shown"):
+    for name in ("unsealed", "shown", "has_root"):
         merged[name] = np.logical_or.reduceat(parts[name], starts)
     merged["limit"] = np.minimum.reduceat(parts["limit"], starts)
     merged["fold"] = np.maximum.reduceat(parts["fold"], starts)
     # As an unsigned byte, -1 (no fold) is the largest.
     min_fold = np.minimum.reduceat(parts["fold"].view(np.uint8), starts).view(np.int8)
     require(np.array_equal(min_fold, merged["fold"]), "a group is in two folds")
-    return merged, np.add.reduceat(parts["rows"].astype(np.int64), starts)
+    return merged, np.add.reduceat(parts["rows"].T.astype(np.int64, "C"), starts, axis=1)
 
 
 def _one_group_each(values: Records) -> Records:
@@ -142,39 +180,31 @@ def _one_group_each(values: Records) -> Records:
     return values.compress(first == np.arange(len(first)))
 
 
-class GroupSums(NamedTuple):
-    """The counts of one bucket's groups, of which there are `total`."""
-
-    total: int
-    #: For each split: the groups with rows there, and the sum of the squares of those rows.
-    groups: list[int]
-    squares: list[float]
-    #: The groups with a row that was not sealed.
-    unsealed: int
-
-
-def check_groups(task: Task, bucket: Bucket, is_sealed: bool, hides_test: bool) -> GroupSums:
+def check_groups(task: Task, bucket: Bucket, ties: TieChecks) -> GroupSums:
     """Check that each group in a bucket has its stated size and is in one split, and count them.
 
-    A held-out group must have no row that is limited to train and, if `is_sealed`, no unsealed row.
-    If `hides_test`, a group in test must show no row.
+    A held-out group must have no row that is limited to train.
     """
-    groups, rows = _by_group(bucket.load())
-    is_held, must_hide = rows[:, TRAIN + 1 : EXCLUDED].any(axis=1), (rows[:, TEST] > 0) & hides_test
-    must_train = groups["limit"] == TRAIN
+    return _checked_sums(*_by_group(bucket.load()), ties)
+
+
+def _checked_sums(groups: Records | Mapping[str, Array], rows: Array, ties: TieChecks) -> GroupSums:
+    is_held, must_hide = rows[TRAIN + 1 : EXCLUDED].any(axis=0), (rows[TEST] > 0) & ties.hides_test
+    must_train, is_unsealed = groups["limit"] == TRAIN, groups["unsealed"] & ties.is_sealed
     faults = {
-        "crosses two splits": (rows[:, :EXCLUDED] > 0).sum(axis=1) > 1,
-        "has another size than its rows state": rows.sum(axis=1) != groups["stated_rows"],
+        "crosses two splits": (rows[:EXCLUDED] > 0).sum(axis=0, dtype=np.int8) > 1,
+        "has another size than its rows state": rows.sum(axis=0) != groups["stated_rows"],
+        "has the number of a row outside it": ~groups["has_root"],
         "is held out, but one of its rows or key values was in train": is_held & must_train,
         "is in test, and shows a label that the vault hides": must_hide & groups["shown"],
-        "is held out with a row that was not sealed": is_held & groups["unsealed"] & is_sealed,
+        "is held out with a row that was not sealed": is_held & is_unsealed,
     }
     for fault, found in faults.items():
         if found.any():
             raise check_failed(f"group {groups['group'][found][0]} {fault}")
-    squares = (rows.astype(np.float64) ** 2).sum(axis=0)
-    unsealed = int(groups["unsealed"].sum())
-    return GroupSums(len(groups), (rows > 0).sum(axis=0).tolist(), squares.tolist(), unsealed)
+    sizes = [of_split[of_split > 0].astype(np.float64) for of_split in rows]
+    squares = [float(of_split @ of_split) for of_split in sizes]
+    return GroupSums(rows.shape[1], [*map(len, sizes)], squares, int(groups["unsealed"].sum()))
 
 
 def check_values(task: Task, bucket: Bucket) -> int:

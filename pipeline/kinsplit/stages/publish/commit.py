@@ -78,10 +78,11 @@ def _copy_files(output: str, files: Sequence[StagedFile]) -> int:
     def copy(staged: StagedFile) -> bool:
         url = f"{output}/{staged.file.path}"
         try:
-            data = staged.read(output)
+            held = store.create_copy(staged.url(output), url, data := staged.read(output))
         except (FileNotFoundError, LostFileError):
             return not staged.file.is_content(store.read_if_present(url))
-        _put(url, data)
+        if held != data:
+            raise _foreign(url)
         return False
 
     return sum(store.in_threads(copy, files))

@@ -19,7 +19,7 @@ def count(
     The rows are a partition's, from position `start` on, and `keyed` has their `KEYED` records.
     """
     has_vector = ~rows.bad & job.has_vectors
-    has_key = np.zeros((len(job.group_by), len(rows.row_hash)), bool)
+    has_key = np.zeros((len(job.group_by), len(rows.time)), bool)
     has_key[keyed["key"], keyed["position"] - start] = True
     # Only a known pair can have put a row with no vector and no key into a group.
     is_unchecked = ~has_vector & ~has_key.any(axis=0) & (rows.group_rows == 1)

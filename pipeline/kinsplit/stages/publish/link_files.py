@@ -9,12 +9,14 @@ from pydantic import TypeAdapter
 from kinsplit.core.arrays import INDEX, Ints, Records
 from kinsplit.engine import Bucket, Task
 from kinsplit.stages.components.forest import BY_PAIR
+from kinsplit.stages.members import GROUP, MemberSource
 from kinsplit.stages.publish import check_ties, manifest
 from kinsplit.stages.publish.check_ties import TieOutputs
 from kinsplit.stages.publish.manifest import PrivateFile
 from kinsplit.stages.publish.output_files import StagedFile
 from kinsplit.storage import scratch
-from kinsplit.tables.shards import Partition, Table
+from kinsplit.storage.columns import read as read_columns
+from kinsplit.tables.shards import Table
 
 _SHARDS = TypeAdapter(tuple[list[str], list[int]])
 #: Links in a file. Fixed, so that the files do not depend on the workers' memory.
@@ -56,7 +58,7 @@ def causes(links: Records, keys: Sequence[str]) -> dict[str, pa.Array]:
 
 def write_partition(
     task: Task,
-    partition: Partition,
+    source: MemberSource,
     bucket: Bucket,
     sent: TieOutputs,
     shards_url: str,
@@ -68,7 +70,9 @@ def write_partition(
     Returns the staged files, the private files and the number of links in both. A link shows its
     rows' places and group, so one with a hidden row goes to a private file.
     """
-    shards, groups = read_shards(shards_url), scratch.read_array(sent.groups_url, INDEX)
+    # The manifests have been found to have these groups.
+    shards, groups = read_shards(shards_url), read_columns(source.groups_url, GROUP)["group"]
+    partition = source.partition
     hidden = partition.start + scratch.load(sent.hidden, INDEX)
     batches = list(bucket.batches(_FILE_LINKS))
     files, private, count = [], [], 0

@@ -20,12 +20,15 @@ from kinsplit.tables.columns.times import UNDATED
 _REPEATING = ["split", "reason", "label", "key", "coder", "reference"]
 _REPEATING += ["shard", "shard_a", "shard_b", "reference_shard"]
 _RANDOM = ("hash_low", "hash_high", "digest", "signature")
+_PEEKED = 64
 
 
 def as_parquet(table: pa.Table) -> bytes:
     """Encode a table as the bytes of a Parquet file, compressed with Zstandard."""
     sink = pa.BufferOutputStream()
-    codecs = {name: "none" if name in _RANDOM else "zstd" for name in table.column_names}
+    # Without vectors, some of those columns are all zeros.
+    random = [n for n in table.column_names if n in _RANDOM and table[n][:_PEEKED].to_numpy().any()]
+    codecs = {name: "none" if name in random else "zstd" for name in table.column_names}
     pq.write_table(table, sink, compression=codecs, use_dictionary=_REPEATING)
     return bytes(sink.getvalue().to_pybytes())
 

@@ -47,11 +47,11 @@ class Publication(NamedTuple):
 
 def _estimate(model: CostModel) -> None:
     model.on_partitions("publish/write", 3, 5, 0.45e-6)
-    model.by_position("publish/check-rows", model.links, writes=5, row_seconds=0.85e-6)
+    model.by_position("publish/check-rows", model.links, writes=4, row_seconds=0.85e-6)
     model.tree_reduce("publish/tally", 0, 0)
     if model.key_values:
         model.by_hash("publish/check-keys", model.key_values)
-    model.by_hash("publish/check-groups", model.rows)
+    model.by_hash("publish/check-groups", min(model.rows, 2 * model.links))
     model.by_position("publish/links", model.links)
 
 
@@ -71,7 +71,9 @@ def publish(
     link. Raises `BrokenPromiseError` if a check fails. The files stay in `_pending` until they are
     committed.
     """
-    classes_url, ties = None, check_ties.plan(executor.budget, sources)
+    classes_url, tied_rows = None, corpus.rows - sealed.grouping.sizes.get(1, 0)
+    promises = {"is_sealed": job.has_vectors and sealed.share == 1, "hides_test": bool(job.vault)}
+    ties = check_ties.plan(executor.budget, sources, tied_rows, **promises)
     if job.min_per_class:
         jobs = [(source, job.label_column) for source in sources]
         classes = executor.tree_reduce("weights", weights.count, jobs, weights.combine)
@@ -93,14 +95,14 @@ def publish(
     by_value = ties.values.read(executor, "values", (check.sent.values for check in checks))
     executor.each("check-keys", check_ties.check_values, filter(None, by_value))
     by_group = ties.groups.read(executor, "groups", (check.sent.groups for check in checks))
-    is_sealed, hides_test = job.has_vectors and sealed.share == 1, bool(job.vault)
-    sums = executor.each("check-groups", check_ties.check_groups, by_group, is_sealed, hides_test)
+    sums = executor.each("check-groups", check_ties.check_groups, by_group, ties)
+    sums += [check.sent.alone for check in checks]
     unsealed = sum(part.unsealed for part in sums)
     require(unsealed <= 1 or sealed.fold_share < 1, "groups in the folds were not sealed")
 
     by_second = ties.links.read(executor, "second", (check.sent.links for check in checks))
     names = (link_files.write_shards(executor.url("shards"), corpus), job.link_names, output)
-    ends = [(s.partition, by_second[n], checks[n].sent, *names) for n, s in enumerate(sources)]
+    ends = [(s, by_second[n], checks[n].sent, *names) for n, s in enumerate(sources)]
     linked = executor.map("links", link_files.write_partition, ends)
     forest, hidden_links, counts = zip(*linked, strict=True)
     is_forest = sum(counts) + sum(part.total for part in sums) == corpus.rows

@@ -115,7 +115,7 @@ def count(source: MemberSource, rules: Assignment) -> ClassCounts:
         index = labelled[index]
         columns.append(_classes(hashes, column, 1, random_keys[index], rows.group[index], False))
     groups = int(np.sum(eligible & (rows.row_hash == rows.group)))
-    dated, lists = rows.time[rows.counted], frozenset(rows.lists)
+    dated, lists = rows.time[rows.counted], frozenset(rows.files.lists)
     times = (int(dated.min(initial=NEVER)), int(dated.max(initial=UNDATED)))
     return ClassCounts(len(labelled), len(dated), groups, times, _merged(columns), lists)
 

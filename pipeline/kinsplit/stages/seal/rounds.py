@@ -29,6 +29,8 @@ from kinsplit.storage import scratch
 
 #: For estimates: a usual design effect, and the rows that a second round compares.
 _DESIGN_EFFECT, _RESEALED_ROWS = 2, 50
+#: After so many rounds, one seals further rows: as many as take about as long as its other work.
+_USUAL_ROUNDS, _MIN_ROWS_AHEAD, _COMPARISONS_AHEAD = 3, 1024, 2**30
 
 #: Raises if the first draw cannot become a split that the job accepts. There is a preview only
 #: where a seal is still to pay for.
@@ -210,11 +212,27 @@ class _Rounds:
                 self.share = seal_cost.held_out_share(self.job, *counts, self.max_sampled)
             seal_cost.check(self.job, preview.unsealed_rows, self.rows)
         spared = split.grouping.largest if self.fold_share == 1 else None
-        terms = (split.assignment, fit, threshold, Extent(self.share, self.fold_share, spared))
+        extent = Extent(self.share, self.fold_share, spared)
+        if len(self.rounds) >= _USUAL_ROUNDS and not (extent.is_sampled or self.is_cut):
+            extent = extent._replace(sizes_ahead=self._sizes_ahead(split.grouping.sizes))
+        terms = (split.assignment, fit, threshold, extent)
         self.rounds.append(done := self.run(seal_round(split.sources, split.sealed_rows, *terms)))
         if done.misses.links:
             self.units = None
         return done.misses
+
+    def _sizes_ahead(self, sizes: dict[int, int]) -> range:
+        """The sizes of the largest groups that this round can afford to seal as well.
+
+        A chain that the search has cut into many groups would take a round for each. Those groups
+        are mostly large, so this mends many of the cuts at once. Each round doubles the effort.
+        """
+        first = max(_MIN_ROWS_AHEAD, _COMPARISONS_AHEAD // self.rows)
+        max_rows = room = min(self.max_sampled, first << len(self.rounds) - _USUAL_ROUNDS)
+        for size in sorted((size for size in sizes if 1 < size <= max_rows), reverse=True):
+            if (room := room - size * sizes[size]) < 0:
+                return range(size + 1, max_rows + 1)
+        return range(2, max_rows + 1)
 
     def _mark_neighbors(self, fit: Fit, threshold: float) -> None:
         """Settle the next set: the later one is drawn again, from what its neighbors leave.

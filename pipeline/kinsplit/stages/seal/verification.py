@@ -27,6 +27,8 @@ class Extent(NamedTuple):
     fold_share: float
     #: A group that is left out. Once all others are sealed, no pair can leave it either.
     spared_group: int | None
+    #: Groups of these sizes are sealed too, wherever they are.
+    sizes_ahead: range = range(0)
 
     @property
     def is_sampled(self) -> bool:
@@ -112,9 +114,12 @@ def _select(
         is_held &= is_in_split | (extent.share == 1)
         in_folds &= is_in_split | (extent.fold_share == 1)
     shares = np.where(is_held, extent.share, np.where(in_folds, extent.fold_share, 0))
+    ahead = extent.sizes_ahead
+    shares[(members.group_rows >= ahead.start) & (members.group_rows < ahead.stop)] = 1
     shares[members.bad] = shares[scratch.load(sealed, INDEX)] = 0
     rows = np.flatnonzero(shares)
-    rows = rows[assignment.random_keys(members.row_hash[rows], Salt.SEAL) < shares[rows]]
+    if extent.is_sampled:
+        rows = rows[assignment.random_keys(members.row_hash[rows], Salt.SEAL) < shares[rows]]
     sample, is_proved = rows[shares[rows] < 1], members.bounds["proved"][rows]
     kinds = (rows[~is_proved], rows[is_proved])
     queries = (scan.write_queries(task, source, kind, of=members.groups(kind)) for kind in kinds)

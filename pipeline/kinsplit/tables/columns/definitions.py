@@ -1,5 +1,6 @@
 """The columns that a job names: stored in a table, or derived from others by an expression."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import pyarrow as pa
 
 from kinsplit.config.job import Job
 from kinsplit.config.settings import flag
+from kinsplit.core.arrays import flatten
 from kinsplit.core.errors import SettingsError
 from kinsplit.core.spelling import did_you_mean, folded
 from kinsplit.tables.columns import expressions
@@ -57,6 +59,8 @@ class Input(NamedTuple):
     name: str
     column: Column
     kind: pa.DataType
+    #: The fields that it uses, unless it uses the whole.
+    fields: Sequence[str] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +82,20 @@ def stored_in(columns: Iterable[Column]) -> Iterator[StoredColumn]:
                 yield column
             elif isinstance(column, DerivedColumn):
                 waiting += [source.column for source in column.inputs]
+
+
+def used_fields(columns: Iterable[Column], table: int) -> dict[str, set[str]]:
+    """Return `parquet.UsedFields` for what these columns need of a table. An empty set is all."""
+    waiting: list[tuple[Column, Sequence[str]]] = [(column, ()) for column in columns]
+    seen, uses = set[Column](), defaultdict[str, list[Sequence[str]]](list)
+    while waiting:
+        column, fields = waiting.pop()
+        if isinstance(column, StoredColumn) and column.table == table:
+            uses[folded(column.name)].append(fields)
+        elif isinstance(column, DerivedColumn) and column not in seen:
+            seen.add(column)
+            waiting += [(source.column, source.fields) for source in column.inputs]
+    return {n: {*map(folded, flatten(used))} if all(used) else set() for n, used in uses.items()}
 
 
 def last_table(column: Column) -> int:

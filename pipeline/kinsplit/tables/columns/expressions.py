@@ -115,6 +115,15 @@ def check(what: str, expression: str) -> list[str]:
     return list({name.lower(): name for name in used if name.lower() not in bound}.values())
 
 
+def fields_used(what: str, expression: str, column: str) -> list[str]:
+    """Return the fields that the expression takes of a column, or none if it uses the whole."""
+    paths = (
+        node["column_names"] for node in _nodes(what, expression) if node["class"] == "COLUMN_REF"
+    )
+    fields = [path[1:2] for path in paths if path[0].lower() == column.lower()]
+    return [name for [name] in fields] if all(fields) else []
+
+
 def _operands(node: dict[str, Any]) -> list[str]:
     """The columns that a node takes as they are."""
     parts = [node.get(key) for key in ("child", "left", "right", "input", "lower", "upper")]

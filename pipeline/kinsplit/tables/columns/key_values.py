@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kinsplit.core.arrays import Ints, Records, first_equal, records
-from kinsplit.engine.shuffle import BUCKET
 from kinsplit.tables import frames
 from kinsplit.tables.columns import lists, values
 from kinsplit.tables.columns.canonical import canonical
@@ -26,7 +25,6 @@ KEYED = np.dtype(
         ("spelling", np.uint64),
         ("position", np.int64),
         ("rows", np.int64),
-        BUCKET,
         ("key", np.int16),
         ("is_text", bool),
     ],

@@ -1,7 +1,7 @@
 """Parquet files: their footers, and ranges of their rows in batches."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import accumulate, pairwise
 from typing import BinaryIO, NamedTuple
@@ -9,23 +9,38 @@ from typing import BinaryIO, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from kinsplit.core.spelling import matching
+from kinsplit.core.arrays import flatten
+from kinsplit.core.spelling import folded, matching
 from kinsplit.storage import shard_file, store
 from kinsplit.tables.formats import file_types
 from kinsplit.tables.formats.file_types import MAX_NESTING
 
 BATCH_ROWS = 65_536
+#: Values up to this size add little to the memory that any row takes.
+SHORT_BYTES = 32
 #: The metadata of a field that Hugging Face calls a `ClassLabel`, or a list of them.
 CLASS_LABEL = {b"feature": b"ClassLabel"}
 _BUFFER_BYTES = 4 * 2**20
 #: A batch's stored size. A column may hold whole images.
 _BATCH_BYTES = 16 * 2**20
+#: For each struct of which only some fields are used, those fields. All names are `folded`.
+UsedFields = Mapping[str, Collection[str]]
+
+
+class Width(NamedTuple):
+    """The bytes that a stored column takes in memory, in the row group where it takes most."""
+
+    row_bytes: int
+    #: Its dictionary, which is held whole. The writer's other pages are taken to be as large.
+    page_bytes: int = 0
 
 
 class Footer(NamedTuple):
     schema: pa.Schema
     #: The first row of each row group, then the number of rows.
     bounds: list[int]
+    #: By their paths, the stored columns of text or bytes that are not short.
+    widths: dict[str, Width]
 
 
 class Batch(NamedTuple):
@@ -72,8 +87,34 @@ def _nesting(kind: pa.DataType) -> int:
     return depth
 
 
-def read_footer(url: str) -> Footer:
-    """Read a file's schema and row groups, or raise `InputError` if it is damaged."""
+def _widths(file: pq.ParquetFile, names: set[str]) -> dict[str, Width]:
+    groups, found = [*map(file.metadata.row_group, range(file.num_row_groups))], {}
+    for leaf, column in enumerate(file.schema):
+        is_named = names & {folded(column.path), folded(column.path.partition(".")[0])}
+        if is_named and column.physical_type.endswith("BYTE_ARRAY"):
+            sizes = [
+                _width(group.column(leaf), group.num_rows) for group in groups if group.num_rows
+            ]
+            found[column.path] = Width(*map(max, zip((0, 0), *sizes, strict=True)))
+    return {path: width for path, width in found.items() if width.row_bytes > SHORT_BYTES}
+
+
+def _width(chunk: pq.ColumnChunkMetaData, rows: int) -> Width:
+    size, page = chunk.total_uncompressed_size, 0
+    if chunk.has_dictionary_page:
+        stored = chunk.data_page_offset - chunk.dictionary_page_offset
+        page = min(size, max(0, stored) * size // max(1, chunk.total_compressed_size))
+    # A dictionary hides how long repeated values are.
+    known = chunk.is_stats_set and chunk.statistics.has_min_max
+    ends = (chunk.statistics.min_raw, chunk.statistics.max_raw) if known else (b"",)
+    return Width(max(size // rows, min(map(len, ends))), page)
+
+
+def read_footer(url: str, names: Iterable[str] = ()) -> Footer:
+    """Read a file's schema, its row groups and the widths of the named columns.
+
+    Raises `InputError` if it is damaged.
+    """
     with _open(url) as (_, file):
         schema, bounds = _schema(file), _bounds(file)
         if max(map(_nesting, schema.types), default=0) > MAX_NESTING:
@@ -82,7 +123,7 @@ def read_footer(url: str) -> Footer:
         counts = ((g.num_rows, g.column(0).num_values) for g in groups if g.num_columns)
         if bounds[-1] != file.metadata.num_rows or not all(0 <= a <= b for a, b in counts):
             raise file_types.unreadable(url, "its footer claims other rows than it holds")
-        return Footer(schema, bounds)
+        return Footer(schema, bounds, _widths(file, {*map(folded, names)}))
 
 
 def _row_bytes(file: pq.ParquetFile, groups: Sequence[int], names: Sequence[str]) -> float:
@@ -110,14 +151,26 @@ def _byte_ranges(
             yield start, start + chunk.total_compressed_size
 
 
+def _paths(field: pa.Field, used: Collection[str]) -> list[str]:
+    """The column, or those of its fields that are used or cannot be null."""
+    if not (used and pa.types.is_struct(field.type)):
+        return [field.name]
+    children = (child for child in field.type if folded(child.name) in used or not child.nullable)
+    return [f"{field.name}.{child.name}" for child in children] or [field.name]
+
+
 def read_batches(
-    url: str, names: Sequence[str], start: int, stop: int, batch_rows: int
+    url: str, names: Sequence[str], start: int, stop: int, batch_rows: int, used: UsedFields
 ) -> Iterator[Batch]:
-    """Yield rows `start` to `stop` of those of the named columns that the file has."""
+    """Yield rows `start` to `stop` of those of the named columns that the file has.
+
+    Of a struct that is in `used`, the other fields may be null.
+    """
     with _open(url) as (raw, file):
         schema, bounds = _schema(file), _bounds(file)
         fields = {name: schema.field(n) for name in names for n in matching(name, schema.names)}
-        stored = list({field.name: None for field in fields.values()})
+        paths = (_paths(field, used.get(folded(name), ())) for name, field in fields.items())
+        stored = list(dict.fromkeys(flatten(paths)))
         groups = [n for n, (a, b) in enumerate(pairwise(bounds)) if a < stop and b > start]
         at = bounds[groups[0]] if groups else stop
         if groups:

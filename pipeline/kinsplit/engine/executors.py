@@ -1,16 +1,17 @@
-"""Where the commands on a finished split run their stages, and keep their scratch."""
+"""Executors for work outside a stage graph: on a cluster if there is one, and otherwise inline."""
 
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 
 from kinsplit.config.tuning import Tuning
 from kinsplit.core.errors import KinsplitError, SettingsError
-from kinsplit.engine import Executor, cluster, inline, preflight
+from kinsplit.engine import cluster, inline, preflight
 from kinsplit.engine.cluster import Client
+from kinsplit.engine.executor import Executor
 from kinsplit.engine.inline import InlineExecutor
 from kinsplit.engine.preflight import Presence
 from kinsplit.engine.worker import Run
@@ -19,10 +20,14 @@ from kinsplit.storage import access, store
 
 @dataclass
 class Executors:
-    """Makes each stage's executor, with scratch in `folder`. Without a client it runs inline."""
+    """Makes each stage's executor, with scratch in `folder`. With an empty one there is none.
+
+    Raises `SettingsError` unless every worker sees the folder and the `files`.
+    """
 
     folder: str
     client: Client | None
+    files: Sequence[store.File] = ()
 
     def __post_init__(self) -> None:
         self._numbers, self._budget = count(), inline.BUDGET
@@ -30,19 +35,20 @@ class Executors:
             self._presence = Presence(self.client, access.session().access.patience_s)
             self._presence.wait()
             preflight.check_versions(self.client)
+            preflight.check_reach(self.client, self.files, [])
             try:
-                preflight.check_reach(self.client, [], [self.folder])
+                preflight.check_reach(self.client, [], [*filter(None, [self.folder])])
             except SettingsError as error:
                 raise SettingsError(f"{error} Name such a folder with --work.") from None
             self._budget = cluster.size_of(self.client).budget(Tuning())
 
     def new(self, name: str) -> Executor:
         """Make an executor with a new folder for a stage."""
-        folder = f"{self.folder}/{name}-{next(self._numbers)}"
+        folder = self.folder and f"{self.folder}/{name}-{next(self._numbers)}"
         if self.client is None:
             return InlineExecutor(name, folder, self._budget)
-        run = Run(access.session().access)
-        return Executor(name, folder, self.client, self._budget, run, False, self._presence.check)
+        run, watch = Run(access.session().access), self._presence.check
+        return Executor(name, folder, self.client, self._budget, run, False, watch, watch())
 
 
 def new_folder(work: str | None) -> str:
@@ -53,11 +59,13 @@ def new_folder(work: str | None) -> str:
 
 
 @contextmanager
-def passing(work: str | None, client: Client | None = None) -> Iterator[Executors]:
+def passing(
+    work: str | None, client: Client | None = None, files: Sequence[store.File] = ()
+) -> Iterator[Executors]:
     """Yield `Executors` whose scratch is removed afterwards."""
     folder = new_folder(work)
     try:
-        yield Executors(folder, client)
+        yield Executors(folder, client, files)
     finally:
         with suppress(KinsplitError):
             store.remove_marked(folder)

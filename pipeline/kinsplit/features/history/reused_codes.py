@@ -1,0 +1,161 @@
+"""The encode stage of a continued split: the history has the codes of shards that have not changed.
+
+An entry's digest covers the row's keys too. So a vector's own digest is the entry's, less what the
+keys add now, unless they have changed. A sum over each block of rows shows if they have. A sum for
+each row would let anyone who has the output test guesses at that row's keys.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from kinsplit.core.arrays import Array, Codes, Ints, Mask, Records, hash64, run_starts
+from kinsplit.core.digests import digest
+from kinsplit.engine import Executor, Task, stage
+from kinsplit.features.history import code_files, entries, history_files
+from kinsplit.features.history.entries import EntryFile
+from kinsplit.features.history.history_files import NO_DIGEST, FinishedFile
+from kinsplit.features.history.previous import Previous
+from kinsplit.features.history.tie_digests import RowTies
+from kinsplit.kernel.signatures import IDENTITY
+from kinsplit.stages.neighbors.encoding import CodeFiles, encode_partition, encode_rows
+from kinsplit.stages.neighbors.fit import Fit
+from kinsplit.tables.corpus import Corpus
+from kinsplit.tables.listing import Listing
+from kinsplit.tables.shards import overlaps
+from kinsplit.tables.vectors import Vectors
+
+#: The column of a file of entries that has each row's `block_sums`.
+BLOCK_SUM = "block_sum"
+_BLOCK_ROWS = 1024
+
+
+class Matrices(NamedTuple):
+    """The corpus's matrices: what each is known by, their first positions, and then the rows."""
+
+    #: Empty for a matrix without a version.
+    names: list[str]
+    starts: list[int]
+
+    @staticmethod
+    def of(corpus: Corpus, listing: Listing) -> "Matrices":
+        files = {shard.file.url: shard.file for shard in listing.embeddings}
+        matrices = corpus.embeddings.matrices if corpus.embeddings else ()
+        described = ((files[matrix.url], matrix, corpus.vector_dtype) for matrix in matrices)
+        names = [file.version and digest(file, *rest) for file, *rest in described]
+        return Matrices(names, np.cumsum([0, *(matrix.rows for matrix in matrices)]).tolist())
+
+    def stored(self) -> dict[str, int]:
+        return {name: start for name, start in zip(self.names, self.starts, strict=False) if name}
+
+
+class _Span(NamedTuple):
+    """Rows `start` to `stop` of an earlier partition, which now begin at `row` of another."""
+
+    file: EntryFile
+    codes: list[FinishedFile]
+    start: int
+    stop: int
+    row: int
+
+
+def block_sums(rows: Ints, digests: Array) -> Array:
+    """Return for each of a partition's `rows`, which ascend, a digest of its block's vectors."""
+    starts = run_starts(rows // _BLOCK_ROWS)
+    sums = np.add.reduceat(hash64(digests, 0), starts)
+    return np.repeat(sums, np.diff(starts, append=len(rows)))
+
+
+@stage("encode")
+def reuse_codes(
+    executor: Executor,
+    previous: Previous,
+    fit: Fit,
+    matrices: Matrices,
+    ties: Sequence[RowTies],
+    vectors: Sequence[Vectors],
+) -> list[CodeFiles]:
+    """Return what `encode_vectors` would with the earlier split's fit, and read few vectors.
+
+    Those are the new and the changed ones, and those of which the history has no code.
+    """
+    state, starts = previous.state, np.array(matrices.starts)
+    is_whole = fit.code_length <= history_files.stored_length(state.dimensions)
+    earlier = [state.matrices.get(name) if is_whole else None for name in matrices.names]
+    files, codes = entries.files(previous), previous.under(history_files.CODES)
+    each = code_files.files_per_partition(state.block_rows, state.code_file_rows)
+
+    def spans(start: int, stop: int) -> Iterator[_Span]:
+        for first, end, shift in _unchanged(starts, earlier, start, stop) if earlier else ():
+            cuts = range(first - first % state.block_rows, end + state.block_rows, state.block_rows)
+            for low, high in pairwise(cuts):
+                file, (a, b) = files[low // state.block_rows], (max(low, first), min(high, end))
+                of_file = codes[file.code_file : file.code_file + each]
+                yield _Span(file, of_file, a - low, b - low, a + shift - start)
+
+    parts = zip(ties, vectors, strict=True)
+    jobs = ((t, part, [*spans(t.source.start, t.source.stop)], fit) for t, part in parts)
+    return executor.map("encode", _encode, jobs)
+
+
+def _unchanged(
+    starts: Ints, earlier: Sequence[int | None], start: int, stop: int
+) -> list[tuple[int, int, int]]:
+    """Runs of the unchanged rows between two positions: where they were, and how far they moved."""
+    runs: list[tuple[int, int, int]] = []
+    for number, first, end in overlaps(starts, start, stop):
+        if (was := earlier[number]) is not None:
+            shift = int(starts[number]) - was
+            begins = runs.pop()[0] if runs and runs[-1][1:] == (was + first, shift) else was + first
+            runs.append((begins, was + end, shift))
+    return runs
+
+
+def _encode(task: Task, ties: RowTies, vectors: Vectors, spans: list[_Span], fit: Fit) -> CodeFiles:
+    if spans and (files := _encode_lacking(task, ties, vectors, spans, fit)):
+        return files
+    return encode_partition(task, ties.source, vectors, fit.quantizer_url, None, True)[0]
+
+
+def _encode_lacking(
+    task: Task, ties: RowTies, vectors: Vectors, spans: list[_Span], fit: Fit
+) -> CodeFiles | None:
+    """None if a vector that is read again shows that its shard's version cannot be trusted."""
+    rows, added = vectors.rows, ties.digests(task)
+    codes, identities = np.empty((rows, fit.code_length), np.int8), np.zeros(rows, IDENTITY)
+    is_known, is_usable = np.zeros(rows, bool), np.ones(rows, bool)
+    for span in spans:
+        _recall(span, added, codes, identities, is_known)
+    is_known[::_BLOCK_ROWS] = False
+    lacking, step = np.flatnonzero(~is_known), task.budget.records(np.dtype([vectors.field]), 4)
+    for part in np.split(lacking, range(step, len(lacking), step)):
+        recalled = identities["digest"][part]
+        made = encode_rows(fit.quantizer(), vectors.take(part), with_identities=True)
+        codes[part], is_usable[part], identities[part] = made
+        if ((recalled != NO_DIGEST) & (recalled != identities["digest"][part])).any():
+            return None
+    return CodeFiles(task.put(codes), task.put(np.flatnonzero(~is_usable)), task.put(identities))
+
+
+def _recall(span: _Span, added: Array, codes: Codes, identities: Records, is_known: Mask) -> None:
+    """Fill in what the history has of a span's rows, and mark those of which it has everything."""
+    old = entries.of_table(span.file, table := span.file.file.table())
+    place = old["position"] - span.file.start
+    index = np.flatnonzero(
+        (place >= span.start) & (place < span.stop) & (old["digest"] != NO_DIGEST)
+    )
+    old, rows = old.take(index), place[index] - span.start + span.row
+    old["digest"] -= added[rows]
+    # A block that the span has only a part of fails too.
+    holds = block_sums(place[index], old["digest"]) == table[BLOCK_SUM].to_numpy()[index]
+    old, rows = old.compress(holds), rows[holds]
+    for name in IDENTITY.names or ():
+        identities[name][rows] = old[name]
+    old, rows = old.compress(old["has_code"]), rows[old["has_code"]]
+    is_known[rows] = True
+    for first, end in pairwise([*run_starts(old["code_file"]), len(old)]):
+        file = span.codes[old["code_file"][first] - span.file.code_file]
+        stored = code_files.codes_in(file.table())[:, : codes.shape[1]]
+        codes[rows[first:end]] = stored[old["code_row"][first:end]]

@@ -1,0 +1,105 @@
+"""A continued run takes the codes of unchanged shards from the history."""
+
+import os
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from kinsplit.config.tuning import Tuning
+from kinsplit.core.arrays import INDEX, flatten
+from kinsplit.engine.inline import InlineExecutor
+from kinsplit.features.history.reused_codes import reuse_codes
+from kinsplit.kernel.signatures import IDENTITY, identities
+from kinsplit.storage import scratch
+from kinsplit.tables.vectors import Vectors
+from tests import corpora
+from tests.steps import replace_work
+
+ROWS, SHARDS = 2048, 4
+SETTINGS = {"group_by": "key", "label": "label", "test_size": 20, "validation_size": 20}
+
+
+class EncodedError(Exception):
+    """Ends a run after its encode stage."""
+
+
+def write(folder, number, x=None, key=0):
+    rows = np.arange(ROWS)
+    columns = {
+        "id": number * ROWS + rows,
+        "key": (number + key) * ROWS + rows // 2,
+        "label": rows % 2,
+    }
+    corpora.write_shard(folder, f"part-{number}", pa.table(columns), x)
+
+
+def vectors(seed):
+    x = corpora.unrelated(np.random.default_rng(seed), ROWS, 32).astype(np.float16)
+    x[5] = 0
+    return x
+
+
+def add_shard(folder):
+    write(folder, 0, vectors(0))
+
+
+def replace_vectors(folder):
+    write(folder, 2, vectors(9))
+
+
+def change_keys(folder):
+    write(folder, 2, key=50)
+
+
+def forge_version(folder):
+    before = (path := folder / "embeddings/part-2.npy").stat()
+    replace_vectors(folder)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize(
+    ("change", "has_vault", "max_share"),
+    [
+        (add_shard, False, 0.21),
+        pytest.param(add_shard, True, 0.21, marks=pytest.mark.slow),
+        pytest.param(replace_vectors, False, 0.27, marks=pytest.mark.slow),
+        (change_keys, False, 0.27),
+        (forge_version, False, 0.52),
+    ],
+)
+def test_few_vectors_are_read_and_all_codes_are_right(
+    split, tmp_path, monkeypatch, change, has_vault, max_share
+):
+    corpus = corpora.write(tmp_path / "corpus", vectors(1), 1)
+    for path in corpus.folder.glob("*/*"):
+        path.unlink()
+    for number in range(1, SHARDS + 1):
+        write(corpus.folder, number, vectors(number))
+    settings = SETTINGS | ({"vault": tmp_path / "vault"} if has_vault else {})
+    first = split(corpus, Tuning(partition_rows=3072, code_file_rows=700), **settings)
+    change(corpus.folder)
+    work, read, found = reuse_codes.work, [], []
+
+    def watched(executor, previous, fit, *rest):
+        with monkeypatch.context() as patch:
+            plain = Vectors._read
+            patch.setattr("kinsplit.tables.vectors.GAP_BYTES", (0, 0))
+            patch.setattr(Vectors, "_read", lambda *a: read.append(len(x := plain(*a))) or x)
+            files = work(InlineExecutor("encode", executor.folder), previous, fit, *rest)
+        codes = scratch.load(flatten(part.codes for part in files), np.dtype([fit.field]))
+        hashed = scratch.load(flatten(part.identities for part in files), IDENTITY)
+        bad = [n * 4096 + scratch.load(part.bad_rows, INDEX) for n, part in enumerate(files)]
+        found.extend([fit.quantizer(), codes["code"], hashed, np.concatenate(bad)])
+        raise EncodedError
+
+    replace_work(monkeypatch, reuse_codes, watched)
+    with suppress(EncodedError):
+        split(corpus, Tuning(partition_rows=4096), previous=first.output, **settings)
+    x = np.concatenate([np.load(path) for path in sorted(corpus.folder.glob("embeddings/*"))])
+    quantizer, codes, hashed, bad = found
+    assert np.array_equal(codes, quantizer.encode(x)[0])
+    assert np.array_equal(hashed, identities(x))
+    assert bad.tolist() == [*range(5, len(x), ROWS)]
+    assert sum(read) <= max_share * len(x)
