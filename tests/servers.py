@@ -88,8 +88,8 @@ def moto():
 
 
 @contextmanager
-def minio(folder):
-    address = f"127.0.0.1:{free_port()}"
+def minio(folder, host="127.0.0.1"):
+    address = f"{host}:{free_port()}"
     command = [program("minio"), "server", "--quiet", "--address", address, folder / "data"]
     command += ["--certs-dir", folder / "certificates"]
     settings = {"ROOT_USER": KEY, "ROOT_PASSWORD": SECRET, "UPDATE": "off", "BROWSER": "off"}

@@ -1,5 +1,6 @@
 """Seeded corpora of any size, shaped like embedded web images, written a piece at a time."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.lib.format import open_memmap
 
 from tests.corpora import turned, unit
 
+FIRST_ID = 10**12
 _PIECE_ROWS = 25_000
 #: Copies come from a pool of pictures, and this many rows share one pool.
 _POOL_ROWS = 1_000_000
@@ -23,6 +25,10 @@ class Shape(NamedTuple):
     #: The variance of the nth principal coordinate falls as n to minus this power. 0 is flat.
     decay: float = 0.9
     clumps: bool = False
+    #: The share of the rows that are near-identical to one picture.
+    dense_share: float = 0
+    #: The last rows form a chain of this length, in which each only just pairs with the next.
+    chain_rows: int = 0
 
 
 class Pictures:
@@ -71,7 +77,12 @@ def pieces(shape, seed=0):
         scenes[:copies], x[:copies] = pool_scenes[sources], pictures.copied(pool[sources])
         if shape.clumps and (each := len(x) // 50):
             x[-4 * each :] = _clumps(rng, centres, each)
+        if dense := round(shape.dense_share * len(x)):
+            x[-dense:] = turned(rng, np.tile(centres[0], (dense, 1)), 0.999)
         order = rng.permutation(len(x))
+        if shape.chain_rows and start + len(x) == shape.rows:
+            for before, link in pairwise(order[-shape.chain_rows :]):
+                x[link] = turned(rng, x[[before]], 0.902)
         yield scenes[order], x[order].astype(np.float16)
 
 
@@ -97,7 +108,7 @@ def write(folder, shape):
             scenes, x, filled = scenes[taken:], x[taken:], filled + taken
         album = rng.integers(1 + shape.rows // 16, size=rows)
         table = {
-            "id": pa.array(np.arange(start, start + rows) + 10**12).cast(pa.string()),
+            "id": pa.array(np.arange(start, start + rows) + FIRST_ID).cast(pa.string()),
             "label": (_CLASSES * (scene / _SCENES) ** 2).astype(np.int32),
             "album": pa.array(album, mask=rng.random(rows) > 1 / 8),
         }

@@ -11,7 +11,6 @@ from tests.corpora import unit
 
 SAMPLE_ROWS, LEFT_ROWS, RIGHT_ROWS = 8192, 4096, 16_384
 ROWS = 2 * SAMPLE_ROWS + LEFT_ROWS + RIGHT_ROWS
-_REPEATS = 5
 _TILE = 1024
 
 
@@ -40,9 +39,12 @@ def rates(x, threshold):
         lambda: sum(map(len, products())),
         lambda: sum(len(np.flatnonzero(scores >= threshold)) for scores in products()),
     ]
-    # Taken in turns, so that a slow moment of the machine hits all three.
-    seconds = np.min([[_timed(way) for way in ways] for _ in range(_REPEATS)], axis=0)
-    return sketch, *(len(a) * len(b) / seconds)
+    return sketch, *(len(a) * len(b) / least_seconds(*ways))
+
+
+def least_seconds(*ways, repeats=5):
+    """Each function's best time. They take turns, so that a slow moment hits them all."""
+    return np.min([[_timed(way) for way in ways] for _ in range(repeats)], axis=0)
 
 
 def _timed(function):

@@ -45,11 +45,11 @@ def run(output, *flags):
     )
 
 
-def watch(output, *arguments):
+def watch(output, *arguments, module="kinsplit"):
     """Any command that writes `output`. Memory and scratch are the highest of frequent looks."""
     shutil.rmtree(output, ignore_errors=True)
     log = output.with_suffix(".log")
-    command = [sys.executable, "-m", "kinsplit", *map(str, arguments)]
+    command = [sys.executable, "-m", module, *map(str, arguments)]
     cpu, memory, reads, writes, scratch, polls = {}, {}, {}, {}, 0, 0
     parents, started = set(), time.perf_counter()
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as client:

@@ -1,4 +1,4 @@
-"""A job on a cluster of this process, with the time and the bytes of every task."""
+"""The time and the bytes of every task of a job, as the workers count them."""
 
 import re
 import shutil
@@ -10,20 +10,19 @@ import psutil
 from distributed import WorkerPlugin
 
 from kinsplit import Job
-from kinsplit.config.tuning import Tuning
 from kinsplit.engine.cluster import local_client
 from kinsplit.pipelines.series_runs import run_job
+from tests.bench.markdown import row, table
 
 
-class Totals(NamedTuple):
-    tasks: int
+class Cost(NamedTuple):
     seconds: float
     read_bytes: int
     written_bytes: int
 
 
 class Meter(WorkerPlugin):
-    """Adds up each step's tasks. A worker must have one thread."""
+    """Notes the cost of each task. A worker must have one thread."""
 
     name = "meter"
 
@@ -39,22 +38,40 @@ class Meter(WorkerPlugin):
             self.begun[key] = self._reading()
         elif before := self.begun.pop(key, None):
             used = (b - a for a, b in zip(before, self._reading(), strict=True))
-            self.steps[step_of(key)].append(Totals(1, *used))
+            # A key is the stage's and the step's name, and then a random part.
+            self.steps[re.split("-[0-9a-f]{8}", key)[0]].append(Cost(*used))
 
 
-def step_of(key):
-    """The stage's and the step's name, without the task's own random part."""
-    return re.split("-[0-9a-f]{8}", key)[0]
-
-
-def profile(settings, tuning=None, workers=2, worker_bytes=2**31):
-    """The totals of each step, in the order of the run."""
-    shutil.rmtree(settings["output"], ignore_errors=True)
+def metered(client):
+    """The cost of each task that the workers' meters have seen, by the name of its step."""
     steps = defaultdict(list)
-    with local_client(workers, worker_bytes) as client:
-        client.register_plugin(Meter())
-        run_job(Job(**settings), client, tuning or Tuning())
-        seen = client.run(lambda dask_worker: dict(dask_worker.plugins["meter"].steps))
+    seen = client.run(lambda dask_worker: dict(dask_worker.plugins["meter"].steps))
     for step, tasks in (item for of_worker in seen.values() for item in of_worker.items()):
         steps[step] += tasks
-    return {step: Totals(*map(sum, zip(*tasks, strict=True))) for step, tasks in steps.items()}
+    return steps
+
+
+def settings(corpus):
+    """The job of every benchmark."""
+    inputs = {name: corpus / name for name in ("metadata", "embeddings")}
+    terms = {"threshold": 0.9, "label": "label", "group_by": ["album"]}
+    return inputs | terms | {"output": corpus.with_suffix(".split")}
+
+
+def profile(settings):
+    """Run a job on two workers, and return what `metered` does."""
+    shutil.rmtree(settings["output"], ignore_errors=True)
+    with local_client(2, 2**31) as client:
+        client.register_plugin(Meter())
+        run_job(Job(**settings), client)
+        return metered(client)
+
+
+def show(steps, vector_bytes):
+    totals = {step: Cost(*map(sum, zip(*tasks, strict=True))) for step, tasks in steps.items()}
+    totals["all"] = whole = Cost(*map(sum, zip(*totals.values(), strict=True)))
+    table("step", "tasks", "seconds", "share", "read, over the vectors' size", "written")
+    for step, (seconds, *sizes) in totals.items():
+        count = len(steps[step]) if step in steps else sum(map(len, steps.values()))
+        shares = (f"{size / vector_bytes:.2f}" for size in sizes)
+        row(step, count, f"{seconds:.1f}", f"{seconds / whole.seconds:.1%}", *shares)

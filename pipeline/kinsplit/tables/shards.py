@@ -25,7 +25,8 @@ from kinsplit.tables.formats import parquet
 from kinsplit.tables.formats.parquet import SHORT_BYTES, Batch, UsedFields, Width
 
 _MIN_PARTITION_ROWS, _USUAL_MAX_ROWS, _MAX_PARTITION_ROWS = 2**15, 2**18, 2**20
-_MANY_PARTITIONS = 2048
+#: A round number of workers, or a power of two, takes this many in whole turns or nearly so.
+_MANY_PARTITIONS = 2000
 #: What a task on a partition holds for each row with short values, and its copies of longer ones.
 _ROW_MEMORY_BYTES, _VALUE_COPIES = 600, 8
 #: Larger values are no ids, keys or labels, but images. No task holds more than a batch of them.
@@ -159,7 +160,7 @@ def usual_partition_rows(rows: int, row_bytes: int = 0) -> int:
     """
     partitions = 2 * max(1, math.ceil(math.sqrt(rows) / 250))
     # The largest partitions need workers of about 1 GiB, so only the largest corpora get them.
-    max_rows = np.clip(rows // _MANY_PARTITIONS, _USUAL_MAX_ROWS, _MAX_PARTITION_ROWS)
+    max_rows = np.clip(-(-rows // _MANY_PARTITIONS), _USUAL_MAX_ROWS, _MAX_PARTITION_ROWS)
     # In powers of two, so that another writer of the same rows seldom changes the partitions.
     max_rows >>= math.ceil(math.log2(row_memory(row_bytes) / _ROW_MEMORY_BYTES))
     return int(min(max(-(-rows // partitions), _MIN_PARTITION_ROWS), max_rows))

@@ -1,0 +1,151 @@
+"""The jobs that are timed as whole commands, and the tables of their results."""
+
+import itertools
+import os
+import shutil
+import statistics
+from functools import partial
+from typing import NamedTuple
+from unittest import mock
+
+from tests.bench import baselines, corpus, process, streamed_check
+from tests.bench.corpus import Shape
+from tests.bench.layouts import LAYOUTS
+from tests.bench.markdown import row, table
+
+
+class Case(NamedTuple):
+    #: The corpus's folder, and what is written there if it does not exist.
+    corpus: str
+    shape: Shape
+    #: The case whose time this one's is divided by.
+    against: str = "plain"
+    workers: int = 2
+    layout: str = ""
+    #: Continue a split of all but the last 2% of the shards.
+    is_continued: bool = False
+    flags: tuple[tuple[str, object], ...] = ()
+    #: One of `baselines.METHODS`, to run in place of kinsplit.
+    method: str = ""
+
+
+def cases(rows):
+    plain, keys = Shape(rows), Shape(10 * rows, dimensions=0, shard_rows=rows)
+    grown = Shape(rows * 51 // 10, shard_rows=max(1, rows // 20))
+    small, chain = (("--worker-memory", "512MiB"),), Shape(rows // 5, chain_rows=6000)
+    fixed = (("--test-where", f"id = '{corpus.FIRST_ID + chain.rows - 1}'"),)
+    skewed = {}
+    for size, shape in {"small": Shape(rows // 5), "medium": Shape(rows * 4 // 5)}.items():
+        skewed[size] = Case(size, shape, size, flags=small)
+        dense = shape._replace(dense_share=0.9)
+        skewed[f"{size}-dense"] = Case(f"{size}-dense", dense, size, flags=small)
+    return {
+        "plain": Case("plain", plain),
+        "one-worker": Case("plain", plain, workers=1),
+        "clumps": Case("clumps", plain._replace(clumps=True)),
+        "wide": Case("wide", plain._replace(dimensions=768)),
+        "many-shards": Case("many-shards", plain._replace(shard_rows=max(1, rows // 2000))),
+        "one-shard": Case("one-shard", plain._replace(shard_rows=rows)),
+        "flat": Case("flat", plain._replace(decay=0)),
+        "keys": Case("keys", keys, against="keys"),
+        **skewed,
+        "chain": Case("chain", chain, "chain"),
+        "chain-fixed": Case("chain", chain, "chain", flags=fixed),
+        **{name: Case("plain", plain, method=name) for name in baselines.METHODS},
+        **{name: Case("plain", plain, layout=name) for name in ("npz", "apart")},
+        **{n: Case("keys", keys, "keys", layout=n) for n in ("csv", "json-lines", "side-table")},
+        "large": Case("large", Shape(10 * rows)),
+        "large-one-worker": Case("large", Shape(10 * rows), against="large", workers=1),
+        "large-grown": Case("grown", grown, against="large-grown"),
+        "large-continued": Case("grown", grown, against="large-grown", is_continued=True),
+        "large-grown-keys": Case("grown", grown._replace(dimensions=0), against="large-grown"),
+        "large-keys": Case("large-keys", keys._replace(rows=100 * rows), against="keys"),
+        "largest": Case("largest", Shape(30 * rows), against="large"),
+    }
+
+
+def made(folder, write):
+    if not folder.exists():
+        begun = folder.with_suffix(".partial")
+        shutil.rmtree(begun, ignore_errors=True)
+        begun.mkdir(parents=True)
+        write(begun)
+        begun.rename(folder)
+        os.sync()
+    return folder
+
+
+def corpus_of(folder, case):
+    return made(folder / case.corpus, partial(corpus.write, shape=case.shape))
+
+
+def link_older_shards(source, folder):
+    for name in ("metadata", "embeddings"):
+        (folder / name).mkdir()
+        shards = sorted((source / name).iterdir(), key=lambda path: (len(path.name), path.name))
+        for path in shards[: round(len(shards) / 1.02)]:
+            (folder / name / path.name).hardlink_to(path)
+
+
+def run_case(folder, case):
+    source = corpus_of(folder, case)
+    if case.method:
+        other = source.with_suffix(".other")
+        with mock.patch.dict(os.environ, OMP_NUM_THREADS="2", OPENBLAS_NUM_THREADS="2"):
+            return process.watch(other, case.method, source, other, module=baselines.__name__)
+    flags = {"--metadata": source / "metadata", "--label": "label", "--group-by": "album"}
+    flags |= {"--workers": case.workers, "--worker-memory": "2GiB", **dict(case.flags)}
+    if case.shape.dimensions:
+        flags |= {"--embeddings": source / "embeddings", "--threshold": 0.9}
+    if case.layout:
+        write, more = LAYOUTS[case.layout]
+        other = made(folder / f"{case.corpus}-{case.layout}", lambda to: write(source, to))
+        flags |= {name: value.format(other) for name, value in more.items()}
+    if case.is_continued:
+        earlier = made(folder / f"{case.corpus}-earlier", lambda to: link_older_shards(source, to))
+        flags["--previous"] = earlier.with_suffix(".split")
+        if not (flags["--previous"] / "_SUCCESS").exists():
+            run_case(folder, Case(earlier.name, case.shape))
+    run = process.run(output := source.with_suffix(".split"), *itertools.chain(*flags.items()))
+    if case.corpus == "largest":
+        faults = streamed_check.faults(source / "metadata", output)
+        assert not any(faults.values()), faults
+        print(f"The streamed check of {run.report.inputs.rows:,} rows found no fault.")
+    return run
+
+
+def show(chosen, runs):
+    middle = {
+        n: sorted(tries, key=lambda r: r.seconds)[len(tries) // 2] for n, tries in runs.items()
+    }
+    table("case", "seconds", "ratio", "client MiB", "worker MiB", "scratch GB", "recall")
+    for name, run in middle.items():
+        against = chosen[name].against
+        pairs = zip(runs[name], runs.get(against, ()), strict=False)
+        ratios = [run.seconds / other.seconds for run, other in pairs if name != against]
+        row(
+            name,
+            f"{run.seconds:.1f}",
+            f"{statistics.median(ratios):.2f} of {against}" if ratios else "",
+            run.client_bytes >> 20,
+            run.worker_bytes >> 20,
+            f"{run.scratch_bytes / 1e9:.1f}",
+            f"{run.report.recall.value:.4f}" if run.report and run.report.recall else "",
+        )
+    middle = {name: run for name, run in middle.items() if run.report}
+    table("over the vectors' size", "read", "written", "peak scratch")
+    for name, run in middle.items():
+        if size := 2 * run.report.inputs.rows * chosen[name].shape.dimensions:
+            moved = (run.read_bytes, run.written_bytes, run.scratch_bytes)
+            row(name, *(f"{count / size:.2f}" for count in moved))
+    stages = list({stage: None for run in middle.values() for stage in run.report.timings})
+    table("share of the time", *stages)
+    for name, run in middle.items():
+        seconds = [run.report.timings.get(stage, 0) for stage in stages]
+        row(name, *(f"{part / run.seconds:.0%}" for part in seconds))
+    table("plan over measured", "core-hours", "worker memory", "scratch")
+    for name, run in middle.items():
+        plan = run.report.plan
+        foretold = (3600 * plan.core_hours, plan.worker_bytes, plan.scratch_bytes)
+        measured = (run.cpu_seconds, run.worker_bytes, run.scratch_bytes)
+        row(name, *(f"{a / max(1, b):.2f}" for a, b in zip(foretold, measured, strict=True)))
