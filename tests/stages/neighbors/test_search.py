@@ -20,15 +20,16 @@ class SearchedError(Exception):
 
 @pytest.fixture
 def search(split, monkeypatch, tmp_path):
-    """Returns the links of a search, each row's cells, and the number of candidates."""
+    """Returns a search's links, the rows' cells and codes, its prefilter, and its candidates."""
 
     def run(x, **tuning):
         work, found = link_candidates.work, []
 
         def watched(executor, fit, threshold, sources, candidates):
             links = scratch.load(work(executor, fit, threshold, sources, candidates), LINK)
-            cells = fit.tree().route(fit.quantizer().encode(x)[0], fit.probing)[0]
-            found.extend([links, cells, sum(map(scratch.count, candidates.rows))])
+            cells = fit.tree().route(codes := fit.quantizer().encode(x)[0], fit.probing)[0]
+            found.extend([links, cells, codes.astype(int), fit.search_prefilter(threshold)])
+            found.append(sum(map(scratch.count, candidates.rows)))
             raise SearchedError
 
         replace_work(monkeypatch, link_candidates, watched)
@@ -51,12 +52,19 @@ def test_the_links_connect_what_all_pairs_in_a_cell_do(search, sketch, cell_rows
     x = np.concatenate([x, blob, x[:100], x[:100], 2 * x[50:150], np.zeros((5, 160))])
     x = rng.permutation(x).astype(np.float32)
     sizes = {"cell_rows": cell_rows, "task_bytes": task_bytes, "partition_rows": 900}
-    links, cells, _ = search(x, sketch_length=sketch, **sizes)
+    links, cells, codes, prefilter, _ = search(x, sketch_length=sketch, **sizes)
     usable = np.flatnonzero(rounding.usable(x))
     pairs = {(usable[a], usable[b]) for a, b in reference.pairs(x[usable], x[usable], 0.9)}
     in_cells = [{*listed} - {-1} for listed in cells.tolist()]
     meeting = {(a, b) for a, b in pairs if in_cells[a] & in_cells[b]}
     assert len(meeting) < len(pairs) or cell_rows > 100
+    if sketch:
+        a, b = np.array([*meeting]).T
+        squares = (codes[a] - codes[b]) ** 2
+        distances = np.stack([squares[:, :sketch].sum(axis=1), squares.sum(axis=1)], axis=1)
+        is_close = (distances <= prefilter.limits).all(axis=1)
+        assert is_close.mean() > 0.9
+        meeting = {*zip(a[is_close], b[is_close], strict=True)}
     found = {*links[["a", "b"]].tolist()}
     assert found <= meeting
     ours, theirs = (reference.components(len(x), edges) for edges in (found, meeting))
@@ -67,7 +75,7 @@ def test_only_the_vectors_of_rows_with_a_pair_are_moved(search):
     rng = np.random.default_rng(0)
     x = corpora.unrelated(rng, 2000, 64)
     x[:50] = corpora.turned(rng, x[50:100], 0.999)
-    links, _, candidates = search(x, cell_rows=100)
+    links, *_, candidates = search(x, cell_rows=100)
     assert (len(links), candidates) == (50, 100)
 
 
