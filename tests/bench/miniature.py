@@ -5,10 +5,11 @@ partitions, buckets, merge passes and tasks as at full size, and each task has n
 """
 
 import multiprocessing
-import resource
+import re
 import shutil
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -75,8 +76,9 @@ def _tuning(rows):
 
 
 def _usage():
-    usage = resource.getrusage(resource.RUSAGE_SELF)
-    return Usage(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
+    # The peak that `getrusage` gives includes that of the parent.
+    [peak_kib] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return Usage(time.process_time(), 1024 * int(peak_kib))
 
 
 def _drive(settings, tuning, address):

@@ -92,7 +92,7 @@ def test_nothing_is_quadratic_in_shards_or_buckets(estimate):
 def test_workers_too_small_for_a_partition_are_refused_with_both_numbers(estimate):
     estimate(10**8, 100, worker_bytes=2**29)
     estimate(10**9, 100, worker_bytes=2**30)
-    with pytest.raises(SettingsError, match=r"about 579 MiB.*there are 512\..*--worker-memory"):
+    with pytest.raises(SettingsError, match=r"about 586 MiB.*there are 512\..*--worker-memory"):
         estimate(10**9, 100, worker_bytes=2**29)
 
 

@@ -4,19 +4,18 @@ In each round every node tosses a seeded coin, and each tail with a head among i
 merged into one. That removes a fixed share of the nodes whatever the graph's shape. When what is
 left fits one task, union-find finishes, and the rounds are unwound to give every node its root.
 
-Nodes are row positions, and the partition that holds a position owns that node. A task holds only
-its partition's nodes and streams the edges, so a node with millions of them is no harder.
+Nodes are row positions, and are dealt out to as many owners as the edges need. A task holds only
+one owner's nodes and streams the edges, so a node with millions of them is no harder.
 """
 
 import math
 from collections.abc import Sequence
-from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
 from kinsplit.core.arrays import Array, Mask, Records, flatten, hash64, records, replace
-from kinsplit.engine import Bucket, Executor, MapOutputs, Ranges, Shuffle, Task
+from kinsplit.engine import Bucket, Budget, Executor, MapOutputs, Ranges, Shuffle, Task
 from kinsplit.stages.components import forest
 from kinsplit.stages.components.forest import LINK, LINK_FIELDS
 from kinsplit.stages.cost_model import RECORD, CostModel
@@ -47,6 +46,13 @@ class _Shuffles(NamedTuple):
     node: Shuffle
     root: Shuffle
 
+    @staticmethod
+    def of(budget: Budget, edges: int) -> "_Shuffles":
+        # With an odd number, links among every second or fourth row still reach all owners.
+        by_u = Shuffle(EDGE, budget.parts(edges * EDGE.itemsize) | 1, budget.fan_out, "u")
+        of_roots = (by_u.aligned(ROOTED, key) for key in ("node", "root"))
+        return _Shuffles(by_u, by_u.aligned(EDGE, "v"), *of_roots)
+
 
 class _Hooks(NamedTuple):
     edges: MapOutputs
@@ -59,46 +65,61 @@ class _Hooks(NamedTuple):
 def estimate(model: CostModel) -> None:
     """Add the steps of `connect` to the model."""
     edges, max_edges = model.links, model.budget.records(EDGE)
+    by = _Shuffles.of(model.budget, int(edges))
     if edges > max_edges:
         tasks = math.ceil(edges / max_edges)
         model.add("group/start", tasks, 1, 2, edges * 2 * RECORD, model.budget.task_bytes)
+        tasks = math.ceil(edges / model.budget.records(ROOTED, copies=2))
+        model.add("group/roots", tasks, 1, by.u.buckets, edges * RECORD)
     while edges > max_edges:
-        model.by_position("group/hook", edges, writes=4)
-        model.by_position("group/contract", edges)
-        model.by_position("group/unwind", edges * (1 - _CONTRACTION))
+        model.shuffle("group/hook", by.u, edges, by.u.buckets, edges * RECORD, writes=4)
+        model.shuffle("group/contract", by.v, edges, by.u.buckets, edges * RECORD)
+        merged = edges * (1 - _CONTRACTION)
+        model.shuffle("group/unwind", by.root, merged, by.u.buckets, merged * RECORD)
         edges *= _CONTRACTION
     model.add("group/finish", 1, 2, model.partitions, edges * 2 * RECORD, edges * EDGE.itemsize)
 
 
 def connect(executor: Executor, links: Ranges, sources: Sequence[RowSource]) -> Components:
     """Return the connected components that `LINK` records make of the sources' rows."""
-    fields = ((EDGE, "u"), (EDGE, "v"), (ROOTED, "node"), (ROOTED, "root"))
-    by = _Shuffles(*(Shuffle.by_position(executor.budget, d, sources, name) for d, name in fields))
+    home = Shuffle.by_position(executor.budget, ROOTED, sources, "node")
+    if len(given := Bucket(links, LINK)) <= executor.budget.records(EDGE):
+        found, spanning = executor.one("finish", _finish, given, home)
+        return Components([b.ranges for b in home.read(executor, "roots", [found])], spanning, 0)
+    roots, spanning, rounds = _in_rounds(executor, given)
+    return Components([b.ranges for b in home.stored(executor, "roots", roots)], spanning, rounds)
+
+
+def _in_rounds(executor: Executor, links: Bucket) -> tuple[Ranges, Ranges, int]:
+    """Return all `ROOTED` records, the links of a spanning forest, and the number of rounds."""
+    by, max_edges = _Shuffles.of(executor.budget, len(links)), executor.budget.records(EDGE)
     merges: list[list[MapOutputs]] = []
     spanning: Ranges = []
-    left, max_edges = Bucket(links, LINK), executor.budget.records(EDGE)
-    if len(left) > max_edges:
-        outputs = executor.each("start", _start, left.batches(max_edges), by)
-        for turn in count():
-            written = [RecordRange(url, 0, int(ends[-1])) for url, ends in flatten(outputs)]
-            if len(left := Bucket(written, EDGE)) <= max_edges:
-                break
-            by_u = by.u.read(executor, f"{turn}/u", outputs)
-            hooks = executor.each(f"{turn}/hook", _hook, by_u, turn, by)
-            merges.append([part.by_head for part in hooks])
-            spanning += flatten(part.forest for part in hooks)
-            by_v = by.v.read(executor, f"{turn}/v", (part.edges for part in hooks))
-            moves = [(v, h.tails, turn + 1, by) for v, h in zip(by_v, hooks, strict=True) if v]
-            outputs = executor.map(f"{turn}/contract", _contract, moves)
-    found, last = executor.one("finish", _finish, left, by)
-    roots = [bucket.ranges for bucket in by.node.read(executor, "roots", [found])]
+    outputs = executor.each("start", _start, links.batches(max_edges), by)
+    while len(left := Bucket(_whole(outputs), EDGE)) > max_edges:
+        turn = len(merges)
+        by_u = by.u.read(executor, f"{turn}/u", outputs)
+        hooks = executor.each(f"{turn}/hook", _hook, by_u, turn, by)
+        merges.append([part.by_head for part in hooks])
+        spanning += flatten(part.forest for part in hooks)
+        by_v = by.v.read(executor, f"{turn}/v", (part.edges for part in hooks))
+        moves = [(v, h.tails, turn + 1, by) for v, h in zip(by_v, hooks, strict=True) if v]
+        outputs = executor.map(f"{turn}/contract", _contract, moves)
+    found, last = executor.one("finish", _finish, left, by.node)
+    written, known = [found], [bucket.ranges for bucket in by.node.read(executor, "last", [found])]
     for turn in reversed(range(len(merges))):
         by_head = by.root.read(executor, f"{turn}/heads", merges[turn])
-        lookups = [(new, known, by) for new, known in zip(by_head, roots, strict=True) if new]
-        outputs = executor.map(f"{turn}/unwind", _unwind, lookups)
-        more = by.node.read(executor, f"{turn}/roots", outputs)
-        roots = [known + new.ranges for known, new in zip(roots, more, strict=True)]
-    return Components(roots, spanning + last, len(merges))
+        lookups = [(new, old, by) for new, old in zip(by_head, known, strict=True) if new]
+        written += (outputs := executor.map(f"{turn}/unwind", _unwind, lookups))
+        if turn:
+            more = by.node.read(executor, f"{turn}/roots", outputs)
+            known = [old + new.ranges for old, new in zip(known, more, strict=True)]
+    return _whole(written), spanning + last, len(merges)
+
+
+def _whole(outputs: Sequence[MapOutputs]) -> Ranges:
+    """All the records that map tasks wrote, whatever their buckets."""
+    return [RecordRange(url, 0, int(ends[-1])) for url, ends in flatten(outputs)]
 
 
 def _as_edges(links: Records) -> Records:
@@ -152,12 +173,12 @@ def _contract(task: Task, bucket: Bucket, tails: Ranges, turn: int, by: _Shuffle
     return outputs
 
 
-def _finish(task: Task, left: Bucket, by: _Shuffles) -> tuple[MapOutputs, Ranges]:
+def _finish(task: Task, left: Bucket, by_node: Shuffle) -> tuple[MapOutputs, Ranges]:
     edges = _as_edges(left.load()) if left.dtype == LINK else left.load()
     # Any member could be the root. A random one spreads the groups evenly over the partitions.
     spanning, nodes, roots = forest.connected(edges["u"], edges["v"])
     rooted = records(ROOTED, node=nodes, root=roots).compress(nodes != roots)
-    return by.node.write(task, rooted), task.put(_as_links(edges.take(spanning)))
+    return by_node.write(task, rooted), task.put(_as_links(edges.take(spanning)))
 
 
 def _unwind(task: Task, bucket: Bucket, known: Ranges, by: _Shuffles) -> MapOutputs:
