@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import statistics
+from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 from unittest import mock
@@ -79,12 +80,18 @@ def corpus_of(folder, case):
     return made(folder / case.corpus, partial(corpus.write, shape=case.shape))
 
 
-def link_older_shards(source, folder):
-    for name in ("metadata", "embeddings"):
-        (folder / name).mkdir()
-        shards = sorted((source / name).iterdir(), key=lambda path: (len(path.name), path.name))
-        for path in shards[: round(len(shards) / 1.02)]:
-            (folder / name / path.name).hardlink_to(path)
+def split_older_shards(folder, case):
+    """Split all but the last 2% of the shards, where they lie."""
+    source, earlier = corpus_of(folder, case), folder / f"{case.corpus}.earlier"
+    if not earlier.exists():
+        with ExitStack() as stack:
+            for name in ("metadata", "embeddings"):
+                shards = sorted((source / name).iterdir(), key=lambda p: (len(p.name), p.name))
+                for path in shards[round(len(shards) / 1.02) :]:
+                    stack.callback(path.rename(source / path.name).rename, path)
+            run_case(folder, case._replace(is_continued=False))
+        source.with_suffix(".split").rename(earlier)
+    return earlier
 
 
 def run_case(folder, case):
@@ -102,10 +109,7 @@ def run_case(folder, case):
         other = made(folder / f"{case.corpus}-{case.layout}", lambda to: write(source, to))
         flags |= {name: value.format(other) for name, value in more.items()}
     if case.is_continued:
-        earlier = made(folder / f"{case.corpus}-earlier", lambda to: link_older_shards(source, to))
-        flags["--previous"] = earlier.with_suffix(".split")
-        if not (flags["--previous"] / "_SUCCESS").exists():
-            run_case(folder, Case(earlier.name, case.shape))
+        flags["--previous"] = split_older_shards(folder, case)
     run = process.run(output := source.with_suffix(".split"), *itertools.chain(*flags.items()))
     if case.corpus == "largest":
         faults = streamed_check.faults(source / "metadata", output)

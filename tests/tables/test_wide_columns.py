@@ -93,3 +93,22 @@ def test_workers_read_the_headers_of_many_shards(split, tmp_path, steps):
     corpus = corpora.write(tmp_path, corpora.with_copies(np.random.default_rng(0), 200), 20)
     split(corpus, Tuning(driver_headers=10)).check()
     assert steps.stages[0] == "plan"
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "meta.site || meta.patient.lower()",
+        "concat(meta.site, META.patient.lower().trim())",
+        "meta.site || meta.struct_extract('patient').lower()",
+        "meta.site || lower(meta['patient'])",
+        "meta.site || lower((meta).patient)",
+        "meta.site || main.lower(meta.patient)",
+        "meta.site || list_transform([meta], lambda m: m.patient.lower())[1]",
+        "site.lower() || meta.patient.lower()",
+    ],
+)
+def test_a_field_is_read_however_it_is_named(read, saved, expression):
+    meta = [{"site": "a", "patient": "P", "other": "x"}]
+    path = saved({"id": [1], "site": ["A"], "meta": meta})
+    assert read(path, derive=f"k={expression}", group_by="k")["key"] == ["ap"]

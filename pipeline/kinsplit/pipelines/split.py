@@ -44,7 +44,7 @@ def graph(plan: JobPlan) -> Product:
     corpus, sources, vectors = inputs.corpus, inputs.sources, inputs.vectors
     links, index = [inputs.key_links, inputs.known_links], None
     previous, old_fit = plan.previous and plan.earlier(plan.previous), None
-    ends, codes = [], []
+    ends, codes, matrices = [], [], Matrices.of(plan.corpus, plan.claim.listing)
     if job.has_vectors:
         index = search_all(plan, inputs)
         ends = sort_known_pairs([t.ends for t in inputs.known], sources) if inputs.known else []
@@ -54,9 +54,8 @@ def graph(plan: JobPlan) -> Product:
         and plan.previous
         and may_continue(job, plan.previous, plan.corpus.rows)
     ):
-        old_fit, matrices = restore_fit(previous), Matrices.of(plan.corpus, plan.claim.listing)
-        by_keys = derive(row_ties, sources, job.group_by, ends, [])
-        codes = reuse_codes(previous, old_fit, identified(matrices, matrices), by_keys, vectors)
+        old_fit, by_keys = restore_fit(previous), derive(row_ties, sources, job.group_by, ends, [])
+        codes = reuse_codes(previous, old_fit, matrices, by_keys, vectors)
     ties = derive(row_ties, sources, job.group_by, ends, codes)
 
     # 2. Features turn what they know into constraints on rows.
@@ -98,7 +97,7 @@ def graph(plan: JobPlan) -> Product:
         # The codes that it erases have served the screen, so no copy that they show is held out.
         listed = plan.input(others.forgotten, f"--forget {job.forget}")
         erasure = forget_ids(listed, inputs.sources, plan.corpus.dimensions, carryover)
-    chain = derive(Chain, previous, plan.claim.listing, ties, index, erasure.left)
+    chain = derive(Chain, previous, plan.claim.listing, matrices, ties, index, erasure.left)
     saved = save_history(job, tuning, corpus, placed, sealed, chain, placement.hidden_rows, output)
     if matches:
         matched = write_matches(job, corpus, placed, [*by_vectors, *by_values], matches, output)

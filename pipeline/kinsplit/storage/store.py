@@ -29,6 +29,8 @@ _STAMPS = (
     *("ETag", "etag", "generation", "blob_id", "xet_hash"),
     *("mtime", "last_modified", "Last-Modified", "created"),
 )
+#: These give an object a new version whenever it is written.
+_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf")
 T = TypeVar("T")
 R = TypeVar("R")
 Bytes = bytes | memoryview
@@ -112,6 +114,19 @@ def stat(url: str) -> File | None:
     with suppress(FileNotFoundError, NotADirectoryError):
         return _ask(url, request)
     return None
+
+
+def content_version(file: File) -> str:
+    """Return a version that other content cannot be given, or "" if the store has none.
+
+    A modification time will not do, since archivers and image builders set it.
+    """
+    if protocol(file.url):
+        return file.version if protocol(file.url) in _OBJECT_STORES else ""
+    with suppress(OSError):
+        found = os.stat(file.url)
+        return f"{found.st_ino}-{found.st_ctime_ns}"
+    return ""
 
 
 def modified(url: str) -> datetime | None:

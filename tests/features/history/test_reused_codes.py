@@ -12,7 +12,7 @@ from kinsplit.core.arrays import INDEX, flatten
 from kinsplit.engine.inline import InlineExecutor
 from kinsplit.features.history.reused_codes import reuse_codes
 from kinsplit.kernel.signatures import IDENTITY, identities
-from kinsplit.storage import scratch
+from kinsplit.storage import scratch, store
 from kinsplit.tables.vectors import Vectors
 from tests import corpora
 from tests.steps import replace_work
@@ -53,7 +53,13 @@ def change_keys(folder):
     write(folder, 2, key=50)
 
 
-def forge_version(folder):
+def change_a_row_and_keep_the_time(folder):
+    before = (path := folder / "embeddings/part-2.npy").stat()
+    np.load(path, "r+")[100] = vectors(9)[0]
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def replace_in_a_store_that_lies(folder):
     before = (path := folder / "embeddings/part-2.npy").stat()
     replace_vectors(folder)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -66,12 +72,15 @@ def forge_version(folder):
         pytest.param(add_shard, True, 0.21, marks=pytest.mark.slow),
         pytest.param(replace_vectors, False, 0.27, marks=pytest.mark.slow),
         (change_keys, False, 0.27),
-        (forge_version, False, 0.52),
+        (change_a_row_and_keep_the_time, False, 0.27),
+        pytest.param(replace_in_a_store_that_lies, False, 0.52, marks=pytest.mark.slow),
     ],
 )
 def test_few_vectors_are_read_and_all_codes_are_right(
     split, tmp_path, monkeypatch, change, has_vault, max_share
 ):
+    if change is replace_in_a_store_that_lies:
+        monkeypatch.setattr(store, "content_version", lambda file: file.version)
     corpus = corpora.write(tmp_path / "corpus", vectors(1), 1)
     for path in corpus.folder.glob("*/*"):
         path.unlink()

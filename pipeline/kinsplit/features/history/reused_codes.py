@@ -22,6 +22,7 @@ from kinsplit.features.history.tie_digests import RowTies
 from kinsplit.kernel.signatures import IDENTITY
 from kinsplit.stages.neighbors.encoding import CodeFiles, encode_partition, encode_rows
 from kinsplit.stages.neighbors.fit import Fit
+from kinsplit.storage import store
 from kinsplit.tables.corpus import Corpus
 from kinsplit.tables.listing import Listing
 from kinsplit.tables.shards import overlaps
@@ -35,7 +36,7 @@ _BLOCK_ROWS = 1024
 class Matrices(NamedTuple):
     """The corpus's matrices: what each is known by, their first positions, and then the rows."""
 
-    #: Empty for a matrix without a version.
+    #: Empty for a matrix without a `content_version`.
     names: list[str]
     starts: list[int]
 
@@ -43,8 +44,11 @@ class Matrices(NamedTuple):
     def of(corpus: Corpus, listing: Listing) -> "Matrices":
         files = {shard.file.url: shard.file for shard in listing.embeddings}
         matrices = corpus.embeddings.matrices if corpus.embeddings else ()
-        described = ((files[matrix.url], matrix, corpus.vector_dtype) for matrix in matrices)
-        names = [file.version and digest(file, *rest) for file, *rest in described]
+        versions = (store.content_version(files[matrix.url]) for matrix in matrices)
+        names = [
+            version and digest(version, files[matrix.url], matrix, corpus.vector_dtype)
+            for version, matrix in zip(versions, matrices, strict=True)
+        ]
         return Matrices(names, np.cumsum([0, *(matrix.rows for matrix in matrices)]).tolist())
 
     def stored(self) -> dict[str, int]:

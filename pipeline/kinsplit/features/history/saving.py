@@ -60,6 +60,7 @@ class Chain(NamedTuple):
 
     previous: Previous | None
     listing: Listing
+    matrices: reused_codes.Matrices
     ties: list[RowTies]
     search: Index | None
     carryover: history_files.Carryover
@@ -117,7 +118,7 @@ def save_history(
     It has an entry for every id of the chain, the codes and key values that were ever in train, the
     search's fit and the state. `hidden_rows` counts the rows that the vault hides.
     """
-    previous, _, ties, index, carryover = chain
+    previous, _, _, ties, index, carryover = chain
     budget, code_file_rows, assignment = executor.budget, tuning.code_file_rows, sealed.assignment
     old_values = previous.in_all(history_files.VALUES) if previous else []
     keys = [source.files.keys for source in sources]
@@ -196,7 +197,7 @@ def _state(
         typings=corpus.bindings.typings,
         key_forms=sorted({corpus.bindings.key_form, *(previous.key_forms if previous else ())}),
         code_file_rows=file_rows,
-        matrices=reused_codes.Matrices.of(corpus, chain.listing).stored(),
+        matrices=chain.matrices.stored(),
         former_keys=key_names.former_names(job, previous),
     )
 

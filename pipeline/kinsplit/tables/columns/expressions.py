@@ -17,6 +17,7 @@ from kinsplit.tables.columns.values import BadValueError
 _MAX_CHARACTERS = 2**20
 _OTHER_ROWS = {"WINDOW": "a window function", "SUBQUERY": "a subquery"}
 _NO_VALUE = ("STAR", "PARAMETER", "POSITIONAL_REFERENCE", "DEFAULT")
+_BUILT_IN_SCHEMAS = (["main"], ["system"], ["system", "main"], ["pg_catalog"])
 _MAKING_TEXT = ("varchar", "text", "string", "||", "concat", "concat_ws")
 _ORDERING = re.compile(r"^COMPARE_.*(THAN|BETWEEN)|^(least|greatest)$", re.IGNORECASE)
 #: What reads the clock or the session, beyond the functions that DuckDB marks. Some need no ().
@@ -77,6 +78,14 @@ def _nodes(what: str, expression: str) -> tuple[dict[str, Any], ...]:
     return tuple(nodes)
 
 
+def _column_path(node: dict[str, Any]) -> list[str]:
+    """The column that a node names, and then its fields. In `a.b.lower()`, a function does."""
+    if node["class"] != "FUNCTION":
+        return list(node.get("column_names", []))
+    path: list[str] = node["qualified_name"]["path"][:-1]
+    return [] if path in _BUILT_IN_SCHEMAS else path
+
+
 def _unstable_part(node: dict[str, Any]) -> str | None:
     name = str(node.get("function_name", "")).lower()
     if node["class"] == "COLUMN_REF":
@@ -111,16 +120,14 @@ def check(what: str, expression: str) -> list[str]:
     heads = [node["lhs"] for node in lambdas if node["syntax_type"] != "SINGLE_ARROW"]
     parts = heads + [item["expression"] for head in heads for item in head.get("arguments", [])]
     bound = {node["column_names"][0].lower() for node in parts if "column_names" in node}
-    used = (node["column_names"][0] for node in nodes if node["class"] == "COLUMN_REF")
+    used = (path[0] for path in map(_column_path, nodes) if path)
     return list({name.lower(): name for name in used if name.lower() not in bound}.values())
 
 
 def fields_used(what: str, expression: str, column: str) -> list[str]:
     """Return the fields that the expression takes of a column, or none if it uses the whole."""
-    paths = (
-        node["column_names"] for node in _nodes(what, expression) if node["class"] == "COLUMN_REF"
-    )
-    fields = [path[1:2] for path in paths if path[0].lower() == column.lower()]
+    paths = map(_column_path, _nodes(what, expression))
+    fields = [path[1:2] for path in paths if path and path[0].lower() == column.lower()]
     return [name for [name] in fields] if all(fields) else []
 
 
