@@ -19,7 +19,7 @@ from kinsplit.stages.ingest.rows import CorpusRows, read_rows
 from kinsplit.stages.ingest.side_tables import JoinResult
 from kinsplit.stages.members import RowSource
 from kinsplit.stages.neighbors.candidates import find_candidates
-from kinsplit.stages.neighbors.encoding import CodeFiles, encode_vectors, with_codes
+from kinsplit.stages.neighbors.encoding import Encoded, encode_vectors, with_codes
 from kinsplit.stages.neighbors.fit import Fit, train_cells, train_quantizer
 from kinsplit.stages.neighbors.search import Index, link_candidates
 from kinsplit.tables import vectors
@@ -121,19 +121,19 @@ def _sources(
 
 def fit_and_encode(
     job: Job, inputs: Inputs, tuning: Tuning, *checks: object, with_identities: bool = False
-) -> tuple[Fit, list[CodeFiles]]:
+) -> tuple[Fit, Encoded]:
     """Fit an index and encode every row, once these checks have passed."""
     sources, ready = inputs.vector_sources, after(inputs.vectors, *checks)
     quantizer = train_quantizer(job, sources, ready, tuning)
     encoded = encode_vectors(quantizer.url, sources, ready, quantizer.cell_sample, with_identities)
-    return train_cells(job, ready, quantizer, encoded.sample, tuning), encoded.partitions
+    return train_cells(job, ready, quantizer, encoded.sample, encoded.thinned, tuning), encoded
 
 
 def search_all(plan: JobPlan, inputs: Inputs, *checks: object) -> Index:
     """Fit an index and search every row with it, once these checks have passed."""
     job, threshold = plan.job, plan.job.threshold or 1
-    fit, files = fit_and_encode(job, inputs, plan.tuning, *checks, with_identities=True)
-    sources = derive(with_codes, inputs.vector_sources, inputs.vectors, files)
-    found = find_candidates(fit, threshold, sources, None)
-    links = link_candidates(fit, threshold, sources, found)
-    return derive(Index, fit, plan.corpus.rows, links, files, found.nearest)
+    fit, encoded = fit_and_encode(job, inputs, plan.tuning, *checks, with_identities=True)
+    sources = derive(with_codes, inputs.vector_sources, inputs.vectors, encoded.partitions)
+    found = find_candidates(fit, threshold, sources, None, encoded.thinned)
+    links = derive(flatten, [encoded.hub_links, link_candidates(fit, threshold, sources, found)])
+    return derive(Index, fit, plan.corpus.rows, links, encoded.partitions, found.nearest)

@@ -46,6 +46,6 @@ def continue_search(
         return run(full_search)
     sources = with_codes(sources, vectors, files)
     cells, only = run(narrow_search(fit, threshold, sources, history.cell_urls))
-    found = run(find_candidates(fit, threshold, sources, only))
+    found = run(find_candidates(fit, threshold, sources, only, []))
     links = run(link_candidates(fit, threshold, sources, found))
     return Index(fit, previous.state.proof.fitted_rows, links, files, cells)

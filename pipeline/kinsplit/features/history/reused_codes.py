@@ -120,7 +120,7 @@ def _unchanged(
 def _encode(task: Task, ties: RowTies, vectors: Vectors, spans: list[_Span], fit: Fit) -> CodeFiles:
     if spans and (files := _encode_lacking(task, ties, vectors, spans, fit)):
         return files
-    return encode_partition(task, ties.source, vectors, fit.quantizer_url, None, True)[0]
+    return encode_partition(task, ties.source, vectors, fit.quantizer_url, None, True).partitions[0]
 
 
 def _encode_lacking(

@@ -163,7 +163,7 @@ def _pairs_in_train(executor: Executor, sources: list[MemberSource], scan: Scan)
     if not any(only := executor.each("choose", _tied_in_train, sources)):
         return []
     terms = (executor, scan.fit, scan.threshold, sources)
-    return link_candidates.work(*terms, find_candidates.work(*terms, only))
+    return link_candidates.work(*terms, find_candidates.work(*terms, only, []))
 
 
 def _tied_in_train(task: Task, source: MemberSource) -> Ranges:

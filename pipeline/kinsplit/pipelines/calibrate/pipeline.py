@@ -50,8 +50,8 @@ def graph(plan: JobPlan) -> Product:
     assert isinstance(job, Calibration)
     lowest = job.model_copy(update={"threshold": thresholds(job)[0]})
     one_cell = replace(plan.tuning, exact_rows=plan.corpus.rows)
-    fit, codes = fit_and_encode(lowest, inputs, one_cell)
-    sources = derive(with_codes, inputs.sources, inputs.vectors, codes)
+    fit, encoded = fit_and_encode(lowest, inputs, one_cell)
+    sources = derive(with_codes, inputs.sources, inputs.vectors, encoded.partitions)
     # Known pairs are what is measured here, so only keys tie rows beforehand.
     grouping = group_rows(sources, inputs.key_links, False)
     rows = (derive(with_groups, sources, grouping.urls), grouping.sizes, inputs.known_links)

@@ -63,16 +63,19 @@ def find_candidates(
     threshold: float,
     sources: Sequence[RowSource],
     only: Sequence[Ranges] | None,
+    thinned: Sequence[Ranges],
 ) -> Candidates:
     """List the rows to verify, such that two rows that share a cell and may pair, still share one.
 
-    The sources must have their codes. `only` has each partition's rows to search among.
+    The sources must have their codes. `only` has each partition's rows to search among. `thinned`
+    may have each one's rows that get a nearest cell, but are not searched.
     """
     rows = sources[-1].stop if only is None else sum(map(scratch.count, only))
+    rows -= sum(map(scratch.count, thinned))
     to = CellShuffle.of(executor.budget, fit, rows, fit.cells_per_row, fit.field)
     back = Shuffle.by_position(executor.budget, _MARK, sources)
-    chosen = dict(enumerate(only or ()))
-    routes = [(source, chosen.get(n), fit, to, back) for n, source in enumerate(sources)]
+    chosen, left_out = dict(enumerate(only or ())), dict(enumerate(thinned))
+    routes = [(s, chosen.get(n), left_out.get(n, []), fit, to, back) for n, s in enumerate(sources)]
     sent, marks, nearest = zip(*executor.map("route", _route, routes), strict=True)
     jobs = ((load, to, fit, threshold) for load in to.loads(executor, "codes", sent))
     found = back.read(executor, "marks", [*marks, *back.written(executor, "compare", _near, jobs)])
@@ -87,11 +90,19 @@ def _marks(positions: Ints, cells: Array, is_marked: Mask) -> Records:
 
 
 def _route(
-    task: Task, source: RowSource, only: Ranges | None, fit: Fit, to: CellShuffle, back: Shuffle
+    task: Task,
+    source: RowSource,
+    only: Ranges | None,
+    thinned: Ranges,
+    fit: Fit,
+    to: CellShuffle,
+    back: Shuffle,
 ) -> tuple[MapOutputs, MapOutputs, Ranges]:
     """Send a partition's codes to their cells, and mark the rows that need no comparison for it."""
     tree, is_wanted = fit.tree(), np.full(source.stop - source.start, only is None)
     is_wanted[scratch.load(only or (), INDEX)] = True
+    is_searched = np.ones(len(is_wanted), bool)
+    is_searched[scratch.load(thinned, INDEX)] = False
     sent, marked, nearest = MapOutputs(), MapOutputs(), [np.empty(0, CELL)]
     for rows, codes, is_usable in stored_codes(source, fit, to.rows_at_once(task.budget)):
         if not (wanted := is_wanted[rows]).all():
@@ -99,6 +110,8 @@ def _route(
         cells = tree.route(codes, fit.probing)[0]
         nearest.append(cells[:, 0].copy())
         cells[~is_usable] = NO_CELL
+        if not (kept := is_searched[rows]).all():
+            rows, codes, is_usable, cells = rows[kept], codes[kept], is_usable[kept], cells[kept]
         # Equal codes have the same cells and the same candidates, so one stands for all.
         first = dense_clusters.first_identical(codes)
         copies = np.flatnonzero((first != np.arange(len(first))) & is_usable[first])

@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kinsplit.core.arrays import INDEX, Array, Codes, Ints, Mask, Records, flatten
+from kinsplit.core.arrays import INDEX, Array, Codes, Ints, Mask, Records, flatten, records
 from kinsplit.engine import Executor, Ranges, Task, stage
 from kinsplit.kernel import rounding, signatures
 from kinsplit.kernel.signatures import IDENTITY
 from kinsplit.kernel.vector_digests import digests
+from kinsplit.stages.components.forest import LINK
 from kinsplit.stages.cost_model import CostModel
 from kinsplit.stages.members import RowSource
+from kinsplit.stages.neighbors import hubs
 from kinsplit.stages.neighbors.fit import CellSample, Fit, expected_fit, read_quantizer
 from kinsplit.stages.neighbors.quantization import Quantizer
 from kinsplit.storage import scratch
@@ -37,6 +39,9 @@ class Encoded(NamedTuple):
     partitions: list[CodeFiles]
     #: The points that `CellSample.of` has made.
     sample: Ranges
+    #: The `LINK` records of the hubs' followers and, as `INDEX`, each partition's thinned rows.
+    hub_links: Ranges
+    thinned: list[Ranges]
 
 
 def with_codes(
@@ -79,8 +84,7 @@ def encode_vectors(
     """Encode every row, and set aside the codes of the `sample` that the cells are trained on."""
     terms = (quantizer_url, sample, with_identities)
     jobs = [(*job, *terms) for job in zip(sources, vectors, strict=True)]
-    files, points = zip(*executor.map("encode", encode_partition, jobs), strict=True)
-    return Encoded([*files], flatten(points))
+    return Encoded(*map(flatten, zip(*executor.map("encode", encode_partition, jobs), strict=True)))
 
 
 def encode_rows(
@@ -105,19 +109,29 @@ def encode_partition(
     quantizer_url: str,
     sample: CellSample | None,
     with_identities: bool,
-) -> tuple[CodeFiles, Ranges]:
-    """Encode and store all of a partition's vectors. Also returns its points of the sample."""
+) -> Encoded:
+    """Encode and store all of a partition's vectors."""
     quantizer, rows = read_quantizer(quantizer_url), vectors.rows
     row_hashes = source.files.load_row_hashes() if sample else np.empty(0, np.int64)
+    found = scratch.load(sample.hubs if sample else (), hubs.hub_dtype(vectors))
     step = task.budget.records(np.dtype((np.int8, quantizer.length)), copies=2)
     files, points, bad, hashed = [], [], [], []
+    links, is_thinned = [records(LINK, a=[])], np.zeros(rows, bool)
     for first in range(0, rows, step):
-        spans = vectors.stream(first, min(rows, first + step), task.budget.task_bytes)
-        parts = [encode_rows(quantizer, stored, with_identities) for _, stored in spans]
+        parts, chunk = [], slice(first, first + step)
+        for start, stored in vectors.stream(first, min(rows, first + step), task.budget.task_bytes):
+            parts.append(encode_rows(quantizer, stored, with_identities))
+            if sample and len(found):
+                span = start + np.arange(len(stored))
+                terms = (sample.threshold, stored, source.start + span, row_hashes[span])
+                linked, is_thinned[span] = hubs.followers(found, *terms)
+                links.append(linked)
         codes, is_usable, identities = map(np.concatenate, zip(*parts, strict=True))
         files += task.put(codes)
         bad.append(first + np.flatnonzero(~is_usable))
         hashed.append(identities)
         if sample:
-            points += task.put(sample.of(row_hashes[first : first + step], codes, is_usable))
-    return CodeFiles(files, *(task.put(np.concatenate(parts)) for parts in (bad, hashed))), points
+            points += task.put(sample.of(row_hashes[chunk], codes, is_usable & ~is_thinned[chunk]))
+    bad_rows, stored_hashes, hub_links = (task.put(np.concatenate(p)) for p in (bad, hashed, links))
+    thinned = task.put(np.flatnonzero(is_thinned))
+    return Encoded([CodeFiles(files, bad_rows, stored_hashes)], points, hub_links, [thinned])

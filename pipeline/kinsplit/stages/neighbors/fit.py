@@ -18,9 +18,8 @@ from kinsplit.core.arrays import Array, Codes, Ints, Mask, Records, flatten, rec
 from kinsplit.engine import BUCKET, Bucket, Executor, Ranges, Shuffle, Task, stage
 from kinsplit.kernel import rounding
 from kinsplit.stages.cost_model import CostModel
-from kinsplit.stages.ingest.row_files import RowFiles
 from kinsplit.stages.members import RowSource
-from kinsplit.stages.neighbors import code_lengths, ivf, probe_margin, tiles
+from kinsplit.stages.neighbors import code_lengths, hubs, ivf, probe_margin, tiles
 from kinsplit.stages.neighbors.ivf import Cells, Probing
 from kinsplit.stages.neighbors.quantization import LENGTHS, Quantizer, principal_directions
 from kinsplit.storage import scratch
@@ -88,6 +87,9 @@ class CellSample(NamedTuple):
 
     low: float
     high: float
+    #: The `hubs`, whose thinned followers are not among them, and the job's threshold.
+    hubs: Ranges
+    threshold: float
 
     def of(self, row_hashes: Ints, codes: Codes, is_usable: Mask) -> Records:
         """Return a point for each of these rows that is usable and in the sample."""
@@ -102,7 +104,7 @@ class TrainedQuantizer(NamedTuple):
     url: str
     #: The vectors of the sample's first part.
     first: Ranges
-    #: None if there is only one cell.
+    #: None if there is only one cell. That search is exact, so it thins no row.
     cell_sample: CellSample | None
 
 
@@ -167,6 +169,8 @@ class _Plan(NamedTuple):
     """What the tasks share. The sample is the rows in the lowest `share` of row hashes."""
 
     dtype: np.dtype[Any]
+    hub_dtype: np.dtype[Any]
+    rows: int
     share: float
     part_share: float
     cells: int
@@ -194,10 +198,10 @@ def routing_seconds(cells: int, tuning: Tuning) -> float:
 def _plan(job: Job, rows: int, vectors: Vectors, tuning: Tuning) -> _Plan:
     count = cell_count(rows, tuning)
     part_rows, all_rows = sample_rows(rows, vectors.dimensions, tuning)
-    dtype = np.dtype([("row_hash", np.int64), vectors.field])
+    dtype = np.dtype([("row_hash", np.int64), ("position", np.int64), vectors.field])
     assert job.threshold is not None
     terms = (count, _parent_count(count, tuning), job.threshold, job.search_recall)
-    return _Plan(dtype, all_rows / rows, part_rows / rows, *terms)
+    return _Plan(dtype, hubs.hub_dtype(vectors), rows, all_rows / rows, part_rows / rows, *terms)
 
 
 def _estimate_quantizer(model: CostModel) -> None:
@@ -227,13 +231,11 @@ def train_quantizer(
     vectors: Sequence[Vectors],
     tuning: Tuning,
 ) -> TrainedQuantizer:
-    """Fit the quantizer, and the parents of the IVF cells."""
+    """Find the hubs, and fit the quantizer and the parents of the IVF cells."""
     plan = _plan(job, sources[-1].stop, vectors[0], tuning)
-    jobs = [(source.files, part, plan) for source, part in zip(sources, vectors, strict=True)]
+    jobs = [(source, part, plan) for source, part in zip(sources, vectors, strict=True)]
     first, second = map(flatten, zip(*executor.map("sample", _draw, jobs), strict=True))
-    url = executor.one("quantizer", _fit_quantizer, first, second, plan)
-    sample = CellSample(plan.part_share, plan.share) if plan.cells > 1 else None
-    return TrainedQuantizer(url, first, sample)
+    return executor.one("quantizer", _fit_quantizer, first, second, plan)
 
 
 @stage("fit", _estimate_cells, settings=_SETTINGS, is_repeatable=False)
@@ -243,6 +245,7 @@ def train_cells(
     vectors: Sequence[Vectors],
     quantizer: TrainedQuantizer,
     points: Ranges,
+    thinned: Sequence[Ranges],
     tuning: Tuning,
 ) -> Fit:
     """Fit the IVF cells on the sample's `points`, and choose how far to probe for the recall."""
@@ -252,18 +255,21 @@ def train_cells(
         batches = scratch.batches(points, -(-count // budget.parts(count * _POINT.itemsize)))
         by_parent = Shuffle(_POINT, plan.parents, budget.fan_out)
         buckets = by_parent.map(executor, "parents", _place, [(b, quantizer.url) for b in batches])
-        children = executor.each("cells", _fit_cells, buckets, plan.cells / count)
+        cells = plan.cells * (1 - sum(map(scratch.count, thinned)) / plan.rows)
+        children = executor.each("cells", _fit_cells, buckets, cells / count)
     return executor.one("choose", _choose, quantizer.first, plan, quantizer.url, children, tuning)
 
 
-def _draw(task: Task, files: RowFiles, vectors: Vectors, plan: _Plan) -> tuple[Ranges, Ranges]:
+def _draw(task: Task, source: RowSource, vectors: Vectors, plan: _Plan) -> tuple[Ranges, Ranges]:
     """Store a partition's vectors of the sample's first part, and of its second."""
-    row_hashes, part_limit = files.load_row_hashes(), plan.part_share * 2.0**63
+    row_hashes, part_limit = source.files.load_row_hashes(), plan.part_share * 2.0**63
     rows = np.flatnonzero(row_hashes < 2 * part_limit)
     first, second, step = [], [], task.budget.records(plan.dtype)
     for start in range(0, len(rows), step):
         stored = vectors.take(part := rows[start : start + step])
-        drawn = records(plan.dtype, row_hash=row_hashes[part], vector=stored)
+        drawn = records(
+            plan.dtype, row_hash=row_hashes[part], position=source.start + part, vector=stored
+        )
         drawn = drawn[rounding.usable(stored)]
         drawn = drawn[np.argsort(drawn["row_hash"])]
         cut = int(np.sum(drawn["row_hash"] < part_limit))
@@ -278,19 +284,31 @@ def _in_hash_order(ranges: Ranges, dtype: np.dtype[Any]) -> Records:
     return loaded.take(np.argsort(loaded["row_hash"]))
 
 
-def _load_part(ranges: Ranges, plan: _Plan) -> Array:
-    stored = _in_hash_order(ranges, plan.dtype)["vector"]
+def _vectors_of(part: Records) -> Array:
+    stored = part["vector"]
     # If no sampled vector is usable, any quantizer and any one cell will do.
     return stored.copy() if len(stored) else np.ones((1, stored.shape[1]), stored.dtype)
 
 
-def _fit_quantizer(task: Task, first: Ranges, second: Ranges, plan: _Plan) -> str:
-    directions = principal_directions(rounding.integer_units(_load_part(second, plan))[0])
-    stored = _load_part(first, plan)
+def _fit_quantizer(task: Task, first: Ranges, second: Ranges, plan: _Plan) -> TrainedQuantizer:
+    found = hubs.find(_in_hash_order(first, plan.dtype), plan.rows, plan.threshold, plan.hub_dtype)
+
+    def thinned(ranges: Ranges) -> Records:
+        part = _in_hash_order(ranges, plan.dtype)
+        rows = (part[name] for name in ("vector", "position", "row_hash"))
+        return part.compress(~hubs.followers(found, plan.threshold, *rows).is_thinned)
+
+    first = task.put(thinned(first)) if len(found) else first
+    directions = principal_directions(rounding.integer_units(_vectors_of(thinned(second)))[0])
+    stored = _vectors_of(_in_hash_order(first, plan.dtype))
     quantizer = code_lengths.cheapest_quantizer(directions, stored, plan.threshold, plan.recall)
     parents = ivf.k_means(quantizer.encode(stored)[0], plan.parents)
     scale = {"centre": quantizer.centre, "gain": quantizer.gain, "stretch": quantizer.stretch}
-    return _write(task.url("npz"), parents=parents, basis=quantizer.basis, **scale)
+    url = _write(task.url("npz"), parents=parents, basis=quantizer.basis, **scale)
+    if plan.cells == 1:
+        return TrainedQuantizer(url, first, None)
+    sample = CellSample(plan.part_share, plan.share, task.put(found), plan.threshold)
+    return TrainedQuantizer(url, first, sample)
 
 
 def _place(ranges: Ranges, quantizer_url: str) -> Records:
@@ -316,7 +334,8 @@ def _choose(
     centroids.
     """
     threshold, recall, max_cells = plan.threshold, plan.recall, tuning.max_cells_per_row
-    stored, (quantizer, parents) = _load_part(first, plan), _read_quantizer(url)
+    stored = _vectors_of(_in_hash_order(first, plan.dtype))
+    quantizer, parents = _read_quantizer(url)
     pairs, tree = probe_margin.trial_pairs(stored, quantizer, threshold), ivf.flat(parents)
     if any(children):
         loaded = (scratch.load(child, np.dtype(np.int8)) for child in children[: len(parents)])
