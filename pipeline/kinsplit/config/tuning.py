@@ -19,6 +19,8 @@ class Tuning:
     cell_rows: int = 1_000
     #: No row is searched in more cells than this.
     max_cells_per_row: int = 8
+    #: About this many of a hub's followers are searched. A cluster of twice that gets a hub.
+    searched_followers: int = 1_000
     #: Above this many cells they are fitted in two levels.
     flat_cells: int = 1_024
     #: Coordinates in a sketch, a multiple of 4. None measures the cheapest on the sample.

@@ -27,7 +27,7 @@ def test_each_large_cluster_has_one_hub_and_true_links_to_it(threshold):
     x = np.concatenate([*x, corpora.unrelated(rng, 6500, 64)]).astype(np.float32)
     kind, drawn = np.repeat(range(4), [*sizes, 6500]), rng.choice(len(x), 2000, replace=False)
     sample = records(np.dtype([("position", int), vectors.field]), position=drawn, vector=x[drawn])
-    found = hubs.find(sample, len(x), threshold, hubs.hub_dtype(vectors))
+    found = hubs.find(sample, 1000 / len(x), threshold, hubs.hub_dtype(vectors))
     assert kind[found["position"]].tolist() == [0, 1]
     x[bad := np.setdiff1d(range(9000), drawn)[:2]] = [[0], [np.nan]]
     row_hashes = rng.integers(2**50, size=len(x))
@@ -39,8 +39,6 @@ def test_each_large_cluster_has_one_hub_and_true_links_to_it(threshold):
 
 
 def test_the_seal_finds_the_pairs_of_rows_that_were_not_searched(split, tmp_path, monkeypatch):
-    monkeypatch.setattr(hubs, "_SEARCHED_FOLLOWERS", 20)
-    monkeypatch.setattr(hubs, "_MIN_FOLLOWERS", 40)
     rng, work, searched = np.random.default_rng(0), link_candidates.work, []
     dense = cluster(rng, 900, 0.99)
     # Each of these lies beyond one row of the cluster, and pairs with no other.
@@ -55,7 +53,7 @@ def test_the_seal_finds_the_pairs_of_rows_that_were_not_searched(split, tmp_path
 
     replace_work(monkeypatch, link_candidates, watched)
     corpus = corpora.write(tmp_path, np.concatenate(x))
-    tuning = Tuning(exact_rows=0, cell_rows=50, partition_rows=500, task_bytes=2**16)
+    tuning = Tuning(exact_rows=0, cell_rows=50, partition_rows=500, searched_followers=20)
     result = split(corpus, tuning, test_size=100, validation_size=0, max_group_rows=50).check()
     assert len({*result["group"][:900]}) == 1
     assert result.report.recall.missed_pairs > 0

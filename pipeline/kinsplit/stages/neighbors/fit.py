@@ -171,6 +171,7 @@ class _Plan(NamedTuple):
     dtype: np.dtype[Any]
     hub_dtype: np.dtype[Any]
     rows: int
+    searched_followers: int
     share: float
     part_share: float
     cells: int
@@ -201,7 +202,8 @@ def _plan(job: Job, rows: int, vectors: Vectors, tuning: Tuning) -> _Plan:
     dtype = np.dtype([("row_hash", np.int64), ("position", np.int64), vectors.field])
     assert job.threshold is not None
     terms = (count, _parent_count(count, tuning), job.threshold, job.search_recall)
-    return _Plan(dtype, hubs.hub_dtype(vectors), rows, all_rows / rows, part_rows / rows, *terms)
+    of_hubs = (hubs.hub_dtype(vectors), rows, tuning.searched_followers)
+    return _Plan(dtype, *of_hubs, all_rows / rows, part_rows / rows, *terms)
 
 
 def _estimate_quantizer(model: CostModel) -> None:
@@ -291,7 +293,8 @@ def _vectors_of(part: Records) -> Array:
 
 
 def _fit_quantizer(task: Task, first: Ranges, second: Ranges, plan: _Plan) -> TrainedQuantizer:
-    found = hubs.find(_in_hash_order(first, plan.dtype), plan.rows, plan.threshold, plan.hub_dtype)
+    share = plan.searched_followers / plan.rows
+    found = hubs.find(_in_hash_order(first, plan.dtype), share, plan.threshold, plan.hub_dtype)
 
     def thinned(ranges: Ranges) -> Records:
         part = _in_hash_order(ranges, plan.dtype)

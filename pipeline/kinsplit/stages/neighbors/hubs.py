@@ -19,9 +19,9 @@ from kinsplit.stages.neighbors import tiles
 from kinsplit.stages.neighbors.tiles import Prefilter, Side
 from kinsplit.tables.vectors import Vectors
 
-_SEARCHED_FOLLOWERS, _MAX_HUBS = 1000, 64
-#: The followers that a hub needs in the sample, and probably in the corpus.
-_MIN_SAMPLED, _MIN_FOLLOWERS = 4, 2 * _SEARCHED_FOLLOWERS
+_MAX_HUBS = 64
+#: The followers that a hub needs in the sample.
+_MIN_SAMPLED = 4
 #: The sample's rows that are tried as hubs: at most, and at once.
 _MAX_TRIED, _TRIED_AT_ONCE = 2048, 256
 _ROUNDING = 1e-5
@@ -42,13 +42,16 @@ def _min_cosine(threshold: float) -> float:
     return math.sqrt((1 + threshold) / 2)
 
 
-def find(sample: Records, rows: int, threshold: float, dtype: np.dtype[Any]) -> Records:
-    """Return the hubs of a random sample of so many `rows`. Its vectors must be usable."""
+def find(sample: Records, share: float, threshold: float, dtype: np.dtype[Any]) -> Records:
+    """Return the hubs of a random sample of the usable rows.
+
+    `share` is the part of the corpus that one hub's searched followers should be.
+    """
     units = rounding.integer_units(sample["vector"])[0]
     units /= np.linalg.norm(units, axis=1, keepdims=True)
     near = _min_cosine(threshold) - _ROUNDING
-    needed = max(_MIN_SAMPLED, _MIN_FOLLOWERS * len(units) / rows)
-    tried = units[: min(_MAX_TRIED, rows // _SEARCHED_FOLLOWERS)]
+    needed = max(_MIN_SAMPLED, 2 * share * len(units))
+    tried = units[: min(_MAX_TRIED, math.ceil(2 / share))]
     parts = np.split(tried, range(_TRIED_AT_ONCE, len(tried), _TRIED_AT_ONCE))
     counts = np.concatenate([np.count_nonzero(part @ units.T >= near, axis=1) for part in parts])
     is_free, found = np.ones(len(units), bool), dict[int, int]()
@@ -59,7 +62,7 @@ def find(sample: Records, rows: int, threshold: float, dtype: np.dtype[Any]) -> 
                 found[row] = int(follows.sum())
             is_free &= ~follows
     hubs = sample.take(np.array([*found], np.int64))
-    searched = _SEARCHED_FOLLOWERS * len(units) / rows / np.array([*found.values()])
+    searched = share * len(units) / np.array([*found.values()])
     return records(dtype, position=hubs["position"], searched=searched, vector=hubs["vector"])
 
 
