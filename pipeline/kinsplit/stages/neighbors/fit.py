@@ -202,8 +202,8 @@ def _plan(job: Job, rows: int, vectors: Vectors, tuning: Tuning) -> _Plan:
     dtype = np.dtype([("row_hash", np.int64), ("position", np.int64), vectors.field])
     assert job.threshold is not None
     terms = (count, _parent_count(count, tuning), job.threshold, job.search_recall)
-    of_hubs = (hubs.hub_dtype(vectors), rows, tuning.searched_followers)
-    return _Plan(dtype, *of_hubs, all_rows / rows, part_rows / rows, *terms)
+    sizes = (rows, tuning.searched_followers, all_rows / rows, part_rows / rows)
+    return _Plan(dtype, hubs.hub_dtype(vectors), *sizes, *terms)
 
 
 def _estimate_quantizer(model: CostModel) -> None:
