@@ -26,6 +26,10 @@ def flatten(lists: Iterable[Iterable[T]]) -> list[T]:
     return [item for items in lists for item in items]
 
 
+#: One for each value of an integer's lowest 16 bits.
+_FILTER_SLOTS = 2**16
+
+
 def records(dtype: np.dtype[Any], /, **fields: Any) -> Records:
     """A structured array as long as the first field. Fields left out are zero."""
     result = np.zeros(len(next(iter(fields.values()))), dtype)
@@ -99,6 +103,18 @@ def sum_before(keys: Array, weights: Array) -> Array:
 
 def find(keys: Array, wanted: Array) -> tuple[Ints, Mask]:
     """The index of each wanted integer in `keys`, and whether it is there at all."""
+    if 4 * len(keys) >= min(len(wanted), _FILTER_SLOTS):
+        return _look_up(keys, wanted)
+    # Few keys leave most slots of a filter empty, and testing a slot is far cheaper than a look-up.
+    is_taken = np.zeros(_FILTER_SLOTS, bool)
+    is_taken[keys.astype(np.uint16)] = True
+    rows = np.flatnonzero(is_taken.take(wanted.astype(np.uint16)))
+    index, found = np.zeros(len(wanted), np.int64), np.zeros(len(wanted), bool)
+    index[rows], found[rows] = _look_up(keys, wanted[rows])
+    return index, found
+
+
+def _look_up(keys: Array, wanted: Array) -> tuple[Ints, Mask]:
     # Arrow's hash table is several times as fast as a binary search.
     index = pc.index_in(np.ascontiguousarray(wanted), pa.array(np.ascontiguousarray(keys)))
     return index.fill_null(0).to_numpy().astype(np.int64), index.is_valid().to_numpy(False)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import wraps
 
 import numpy as np
 import pytest
@@ -7,8 +8,10 @@ from scipy.stats import binomtest
 from kinsplit import InputError, Job, SettingsError
 from kinsplit.config.tuning import Tuning
 from kinsplit.stages.components import merge
-from kinsplit.stages.seal import seal_cost
+from kinsplit.stages.seal import rounds, seal_cost
+from kinsplit.stages.seal.verification import seal_round
 from tests import corpora, reference
+from tests.steps import replace_work
 
 #: Each row goes to one cell of a handful of rows, and the sketch is all but useless.
 CRIPPLED = Tuning(
@@ -163,3 +166,20 @@ def test_a_chain_that_the_search_cut_in_many_places_takes_few_rounds(split, tmp_
     ).check()
     assert result["group_rows"][0] == 600
     assert 4 <= result.report.guarantee.seal_rounds <= 8
+
+
+def test_pairs_that_were_missed_elsewhere_do_not_keep_the_seal_going(split, corpus, monkeypatch):
+    monkeypatch.setattr(rounds, "_USUAL_ROUNDS", 1)
+    monkeypatch.setattr(rounds, "_MIN_ROWS_AHEAD", 200)
+    monkeypatch.setattr(rounds, "_COMPARISONS_AHEAD", 0)
+    work, are_ahead = seal_round.work, []
+
+    @wraps(work)
+    def watched(*arguments):
+        are_ahead.append(bool(arguments[-1].sizes_ahead))
+        return work(*arguments)
+
+    replace_work(monkeypatch, seal_round, watched)
+    split(corpus, CRIPPLED, test_size=60, validation_size=0).check()
+    assert are_ahead[:3] == [False, True, False]
+    assert not any(are_ahead[::2])

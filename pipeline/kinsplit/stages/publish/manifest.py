@@ -17,7 +17,7 @@ from kinsplit.storage import scratch, store
 from kinsplit.tables.columns.times import UNDATED
 
 #: Columns that get a dictionary, and columns that no codec could compress.
-_REPEATING = ["split", "reason", "label", "key", "coder", "reference"]
+_REPEATING = ["split", "reason", "label", "group_rows", "key", "coder", "reference"]
 _REPEATING += ["shard", "shard_a", "shard_b", "reference_shard"]
 _RANDOM = ("hash_low", "hash_high", "digest", "signature")
 _PEEKED = 64

@@ -29,7 +29,8 @@ from kinsplit.storage import scratch
 
 #: For estimates: a usual design effect, and the rows that a second round compares.
 _DESIGN_EFFECT, _RESEALED_ROWS = 2, 50
-#: After so many rounds, one seals further rows: as many as take about as long as its other work.
+#: After so many rounds, every other one seals further rows. At first, they take about as long as
+#: the round's other work.
 _USUAL_ROUNDS, _MIN_ROWS_AHEAD, _COMPARISONS_AHEAD = 3, 1024, 2**30
 
 #: Raises if the first draw cannot become a split that the job accepts. There is a preview only
@@ -213,7 +214,9 @@ class _Rounds:
             seal_cost.check(self.job, preview.unsealed_rows, self.rows)
         spared = split.grouping.largest if self.fold_share == 1 else None
         extent = Extent(self.share, self.fold_share, spared)
-        if len(self.rounds) >= _USUAL_ROUNDS and not (extent.is_sampled or self.is_cut):
+        # Rows ahead nearly always show a missed pair, so only a round without them can be the last.
+        is_ahead = len(self.rounds) >= _USUAL_ROUNDS and (len(self.rounds) - _USUAL_ROUNDS) % 2 == 0
+        if is_ahead and not (extent.is_sampled or self.is_cut):
             extent = extent._replace(sizes_ahead=self._sizes_ahead(split.grouping.sizes))
         terms = (split.assignment, fit, threshold, extent)
         self.rounds.append(done := self.run(seal_round(split.sources, split.sealed_rows, *terms)))
@@ -225,7 +228,7 @@ class _Rounds:
         """The sizes of the largest groups that this round can afford to seal as well.
 
         A chain that the search has cut into many groups would take a round for each. Those groups
-        are mostly large, so this mends many of the cuts at once. Each round doubles the effort.
+        are mostly large, so this mends many of the cuts at once. The effort grows each time.
         """
         first = max(_MIN_ROWS_AHEAD, _COMPARISONS_AHEAD // self.rows)
         max_rows = room = min(self.max_sampled, first << len(self.rounds) - _USUAL_ROUNDS)
