@@ -43,6 +43,7 @@ def test_only_long_values_that_the_job_uses_make_more_partitions(tmp_path, write
     assert planned(path, positional_ids=True).blocks == 1
 
 
+@pytest.mark.slow
 def test_a_large_row_group_of_long_ids_is_read_once(split, tmp_path, monkeypatch, steps):
     corpus = corpora.write(tmp_path, None, 1, id=LONG[:600], key=np.arange(600) // 3)
     usual = split(corpus, Tuning(partition_rows=200), group_by="key")

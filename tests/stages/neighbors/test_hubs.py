@@ -38,6 +38,7 @@ def test_each_large_cluster_has_one_hub_and_true_links_to_it(threshold):
     assert np.allclose(np.bincount(kind[~is_thinned])[:2], 1000, rtol=0.2)
 
 
+@pytest.mark.slow
 def test_the_seal_finds_the_pairs_of_rows_that_were_not_searched(split, tmp_path, monkeypatch):
     rng, work, searched = np.random.default_rng(0), link_candidates.work, []
     dense = cluster(rng, 900, 0.99)

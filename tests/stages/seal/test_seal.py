@@ -168,6 +168,7 @@ def test_a_chain_that_the_search_cut_in_many_places_takes_few_rounds(split, tmp_
     assert 4 <= result.report.guarantee.seal_rounds <= 8
 
 
+@pytest.mark.slow
 def test_pairs_that_were_missed_elsewhere_do_not_keep_the_seal_going(split, corpus, monkeypatch):
     monkeypatch.setattr(rounds, "_USUAL_ROUNDS", 1)
     monkeypatch.setattr(rounds, "_MIN_ROWS_AHEAD", 200)
