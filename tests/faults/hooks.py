@@ -37,8 +37,9 @@ class Hooks(WorkerPlugin):
             return file
 
         def faulty_copy(source, url, data):
-            with faulty(Path(f"{source}.probe")) as file:
-                file.write(b"entry")
+            if "://" not in source:
+                with faulty(Path(f"{source}.probe")) as file:
+                    file.write(b"entry")
             return create_copy(source, url, data)
 
         def noted(url, *rest):
